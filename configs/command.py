@@ -1,0 +1,64 @@
+"""What every command does alike: arguments, messages and the exit status."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from normlab.configs.errors import EXIT_BAD_INPUT, EXIT_RESUMABLE, InputError
+
+Main = Callable[[Sequence[str] | None], int]
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a wrong flag like any other bad input."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(
+            prog=f"normlab {command}",
+            description=description,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def add_config(self, what: str = "run config") -> None:
+        self.add_argument("--config", required=True, metavar="FILE", help=f"a {what}: a path or a shipped name")
+        self.add_argument("overrides", nargs="*", metavar="key=value", help="settings that replace the file's")
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def progress_bar(description: str, **options: Any) -> Any:
+    from tqdm import tqdm
+
+    interval = 0.2 if sys.stderr.isatty() else 10  # a job's log gets a line now and then
+    return tqdm(desc=description, dynamic_ncols=True, mininterval=interval, **options)
+
+
+def run_command(main: Main, argv: Sequence[str] | None = None) -> int:
+    """Run a command, and turn what the user can mend into one line and an exit status."""
+    log = logging.getLogger("normlab")
+    log.handlers, log.propagate = [_AboveProgressBars()], False
+    log.setLevel(logging.INFO)
+    try:
+        return main(argv)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: {error.filename}: {error.strerror}. Check the path and its permissions.", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command to go on.", file=sys.stderr)
+        return EXIT_RESUMABLE
+    return EXIT_BAD_INPUT

@@ -1,0 +1,19 @@
+"""The error that users are meant to read, and the exit statuses."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_BAD_INPUT = 2
+EXIT_DIVERGED = 3
+EXIT_RESUMABLE = 75  # EX_TEMPFAIL
+
+
+class InputError(Exception):
+    """Something that the user can mend. The message names the cause and the cure."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The nearest of `known` as a question, or all of them when none is near."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.6)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

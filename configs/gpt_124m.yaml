@@ -1,0 +1,20 @@
+# 124M parameters for one GPU node: 2.6B tokens in batches of 524,288. Add data.source=<your corpus>.
+model:
+  placement: pre
+  n_layer: 12
+  n_head: 12
+  d_model: 768
+  seq_len: 1024
+  tie_embeddings: true
+data:
+  vocab_size: 50304
+  val_fraction: 0.005
+optim:
+  lr: 6.0e-4
+schedule:
+  min_lr: 6.0e-5
+train:
+  steps: 5000
+  batch_size: 512
+  eval_every: 250
+  eval_tokens: 10485760

@@ -1,0 +1,178 @@
+"""From a file and `key=value` overrides to a checked run config."""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from normlab.configs.errors import InputError, suggest
+from normlab.configs.parsing import parse_value, read_mapping
+from normlab.configs.schema import OWNED_DEEPSPEED_KEYS, RunConfig
+from normlab.configs.storage import Json
+
+SHIPPED = Path(__file__).parent
+Schema = TypeVar("Schema", bound=BaseModel)
+
+# Values of these keys are taken as typed: a folder may be called 007 or 1e-3.
+_TEXT_KEYS = {"out_dir", "data.source", "data.tokenizer", "data.text_field", "data.encoding"}
+
+# What other trainers call our keys.
+_OTHER_NAMES = {
+    "learning_rate": "optim.lr",
+    "block_size": "model.seq_len",
+    "n_embd": "model.d_model",
+    "hidden_size": "model.d_model",
+    "max_iters": "train.steps",
+    "grad_clip": "optim.clip",
+    "dtype": "train.precision",
+}
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = (), deepspeed_config: str | None = None) -> RunConfig:
+    """The run config at a path or under a shipped name, with `a.b=value` overrides."""
+    path = find_config(name)
+    settings = {"out_dir": f"runs/{path.stem}", **read_settings(path)}
+    if deepspeed_config:
+        if not Path(deepspeed_config).is_file():
+            raise InputError(f"--deepspeed_config {deepspeed_config}: no such file. Check the path.")
+        settings = merge(settings, {"deepspeed": read_mapping(Path(deepspeed_config))})
+    return validate(RunConfig, merge(settings, parse_overrides(overrides)))
+
+
+def find_config(name: str | Path, folder: Path = Path()) -> Path:
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+    path = folder / Path(name).expanduser()
+    if path.is_file():
+        return path
+    stem = str(name).removeprefix("configs/").removesuffix(".yaml")
+    if stem in shipped:
+        return shipped[stem]
+    raise InputError(f"Config {name} is neither a file nor a shipped config. {suggest(stem, shipped)}")
+
+
+def read_settings(path: Path, children: tuple[Path, ...] = ()) -> Json:
+    """A run config's own settings, over those that it `extends`."""
+    if path.resolve() in children:
+        raise InputError(f"{path} extends itself. Remove one `extends` from the circle.")
+    settings = read_mapping(path)
+    deepspeed_keys = {*OWNED_DEEPSPEED_KEYS, "zero_optimization", "steps_per_print"}
+    if settings.keys() & deepspeed_keys and not settings.keys() & {*RunConfig.model_fields, "extends"}:
+        raise InputError(
+            f"{path} is a DeepSpeed config. Pass it with --deepspeed_config, and give --config a run config "
+            "such as pre_rmsnorm."
+        )
+    if "grid" in settings:
+        raise InputError(f"{path} is a study, not a run config. Run it with: normlab sweep --config {path} --out DIR")
+    return inherit(settings, path, children)
+
+
+def inherit(settings: Json, path: Path, children: tuple[Path, ...] = ()) -> Json:
+    """`settings`, which stand in the file at `path`, with their `extends` and dotted keys unfolded."""
+    parent = settings.get("extends")
+    # A section whose lines are all commented out reads as null.
+    own = nest({key: value for key, value in settings.items() if key != "extends" and value is not None})
+    if parent is None:
+        return own
+    if not isinstance(parent, str):
+        raise InputError(f"{path}: extends takes one path or shipped name.")
+    return merge(read_settings(find_config(parent, path.parent), (*children, path.resolve())), own)
+
+
+def parse_overrides(overrides: Sequence[str]) -> Json:
+    settings = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise InputError(f"{override!r} is not an override. Write key=value, such as optim.lr=3e-4.")
+        as_typed = key in _TEXT_KEYS and text != "null" and not text.startswith(("[", "{"))
+        settings[key] = text if as_typed else parse_value(text, override)
+    return nest(settings)
+
+
+def nest(dotted: Json) -> Json:
+    """{"a.b": 1} as {"a": {"b": 1}}."""
+    nested: Json = {}
+    for key, value in dotted.items():
+        for part in reversed(str(key).split(".")):
+            value = {part: value}
+        nested = merge(nested, value)
+    return nested
+
+
+def flatten(nested: Json, prefix: str = "") -> Json:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    dotted: Json = {}
+    for key, value in nested.items():
+        dotted |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return dotted
+
+
+def merge(base: Json, changes: Json) -> Json:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_mappings = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both_mappings else value
+    return merged
+
+
+def validate(schema: type[Schema], settings: Json) -> Schema:
+    try:
+        return schema.model_validate(settings)
+    except ValidationError as error:
+        # A union fails once per member, under the same key.
+        problems: dict[str, list[Any]] = {}
+        for problem in error.errors():
+            problems.setdefault(_key_of(schema, problem), []).append(problem)
+        raise InputError("\n".join(_explain(schema, key, found) for key, found in problems.items())) from None
+
+
+def schema_keys(schema: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
+    """Every key and section, by dotted name."""
+    keys = {}
+    for name, field in schema.model_fields.items():
+        keys[prefix + name] = field
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys |= schema_keys(field.annotation, f"{prefix}{name}.")
+    return keys
+
+
+def _key_of(schema: type[BaseModel], problem: Any) -> str:
+    parts = [str(part) for part in problem["loc"]]
+    if problem["type"] != "extra_forbidden":
+        while parts and ".".join(parts) not in schema_keys(schema):
+            parts.pop()
+    return ".".join(parts)
+
+
+def _explain(schema: type[BaseModel], key: str, problems: list[Any]) -> str:
+    problem, keys = problems[0], schema_keys(schema)
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown key {key}. Did you mean {_nearest_key(key, list(keys))}?"
+    if problem["type"] == "missing":
+        return f"{key} is missing. Add it."
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+        return message if isinstance(problem["input"], dict) else f"{key}: {message}"
+    if problem["type"] == "literal_error" and len(problems) == 1:
+        return f"{key} cannot be {problem['input']!r}. {suggest(str(problem['input']), map(str, get_args(keys[key].annotation)))}"
+    if problem["type"] == "model_type":
+        return f"{key} is a section. Set one of its keys, such as {next(k for k in keys if k.startswith(key + '.'))}."
+    wanted = ", or ".join(dict.fromkeys(found["msg"].removeprefix("Input ").split(", ")[0] for found in problems))
+    return f"{key} cannot be {problem['input']!r}: it {wanted[0].lower()}{wanted[1:]}."
+
+
+def _nearest_key(key: str, keys: list[str]) -> str:
+    section, _, name = key.rpartition(".")
+    if _OTHER_NAMES.get(name) in keys:
+        return _OTHER_NAMES[name]
+
+    def likeness(candidate: str) -> float:
+        candidate_section, _, candidate_name = candidate.rpartition(".")
+        return difflib.SequenceMatcher(None, name.lower(), candidate_name).ratio() + 0.1 * (
+            section == candidate_section
+        )
+
+    return max([*keys, "extends"], key=likeness)

@@ -1,0 +1,28 @@
+"""The table of keys in docs/config.md, from the schema. `make docs` rewrites it."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from normlab.configs.loading import schema_keys
+from normlab.configs.schema import RunConfig, Section
+
+HEADING = "## Keys\n"
+
+
+def with_key_table(page: str) -> str:
+    """`page`, with everything from its Keys heading on written anew."""
+    lines = ["", "| Key | Default | Meaning |", "|---|---|---|"]
+    for key, field in schema_keys(RunConfig).items():
+        default = field.get_default(call_default_factory=True)
+        if not isinstance(default, Section):
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            meaning = f"{field.description}" + (f" One of {', '.join(f'`{c}`' for c in choices)}." if choices else "")
+            lines.append(f"| `{key}` | `{json.dumps(default).strip(chr(34))}` | {meaning} |")
+    return page.partition(HEADING)[0] + HEADING + "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_text(with_key_table(path.read_text()))

@@ -1,0 +1,265 @@
+"""Every key of a run config, with its type, default and meaning."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from normlab.configs.errors import suggest
+from normlab.configs.placements import PLACEMENTS, Placement
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, got {str(value).lower()}.")
+    return value
+
+
+_Number = BeforeValidator(_refuse_bool)
+Count = Annotated[int, _Number, Field(ge=0)]
+Size = Annotated[int, _Number, Field(gt=0)]
+Positive = Annotated[float, _Number, Field(gt=0)]
+NonNegative = Annotated[float, _Number, Field(ge=0)]
+Fraction = Annotated[float, _Number, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+
+class ModelConfig(Section):
+    placement: str = "pre"
+    """Where the norms go: a row of docs/placements.md."""
+    norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
+    """The kind of every norm."""
+    n_layer: Size = 12
+    """Blocks."""
+    n_head: Size = 4
+    """Query heads."""
+    n_kv_head: Size | None = None
+    """Key and value heads; fewer than `n_head` gives grouped-query attention. null: `n_head`."""
+    d_model: Size = 64
+    """Width of the residual stream."""
+    seq_len: Size = 64
+    """Context, in tokens."""
+    d_ff: Size | None = None
+    """Hidden width of the MLP. null: 4 × `d_model`; for `swiglu` two thirds of that, rounded up to a multiple of 16."""
+    norm_eps: Positive = 1e-5
+    """ε of every norm."""
+    embed_norm: bool | None = None
+    """A norm on the embeddings. null: on for `peri` alone."""
+    embed_std: Positive | None = None
+    """Initial standard deviation of the embeddings. null: 0.02 for `gpt2`, 1/√`d_model` for `xavier`."""
+    mlp: Literal["swiglu", "gelu", "relu", "relu2"] = "swiglu"
+    """The MLP's activation."""
+    position: Literal["rope", "learned"] = "rope"
+    """Rotary or learned absolute positions."""
+    rope_theta: Positive = 10_000.0
+    """Base of the rotary frequencies."""
+    init: Literal["gpt2", "xavier"] = "gpt2"
+    """How the weights start."""
+    bias: bool = False
+    """Biases in the blocks' linear layers and in LayerNorm."""
+    tie_embeddings: bool = False
+    """One matrix for the embeddings and the output head."""
+    dropout: Fraction = 0.0
+    """Dropout on the embeddings and on each branch's output."""
+    attention_dropout: Fraction | None = None
+    """Dropout on the attention weights; on a CPU it turns the flash kernel off. null: `dropout`."""
+
+    @property
+    def layout(self) -> Placement:
+        return PLACEMENTS[self.placement]
+
+    @property
+    def head_dim(self) -> int:
+        return self.d_model // self.n_head
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_head or self.n_head
+
+    @property
+    def mlp_width(self) -> int:
+        # SwiGLU has three matrices, so two thirds of the width gives it the parameters of the others.
+        return self.d_ff or (-(-8 * self.d_model // 48) * 16 if self.mlp == "swiglu" else 4 * self.d_model)
+
+    @property
+    def has_embed_norm(self) -> bool:
+        return self.layout.embed_norm if self.embed_norm is None else self.embed_norm
+
+    @property
+    def attention_drop_rate(self) -> float:
+        return self.dropout if self.attention_dropout is None else self.attention_dropout
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.placement not in PLACEMENTS:
+            raise ValueError(f"model.placement cannot be {self.placement!r}. {suggest(self.placement, PLACEMENTS)}")
+        if self.d_model % self.n_head:
+            raise ValueError(f"model.d_model ({self.d_model}) must be a multiple of model.n_head ({self.n_head}).")
+        if self.n_head % self.kv_heads:
+            raise ValueError(f"model.n_head ({self.n_head}) must be a multiple of model.n_kv_head ({self.kv_heads}).")
+        if self.position == "rope" and self.head_dim % 2:
+            raise ValueError(
+                f"RoPE needs an even head size, and model.d_model / model.n_head is {self.head_dim}. "
+                "Change one of them, or set model.position=learned."
+            )
+        return self
+
+
+class DataConfig(Section):
+    source: Text | Annotated[list[Text], Field(min_length=1)] = "builtin"
+    """`builtin`, a file, a folder, a glob or a list of them, or a prepared folder. Relative to the working folder."""
+    tokenizer: Text = "bpe"
+    """`bpe`, `char`, `byte`, or the path of a sentencepiece model."""
+    vocab_size: Annotated[int, _Number, Field(ge=300)] = 2048
+    """Entries of a `bpe` tokenizer, its 256 bytes included."""
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The share of the text kept for validation."""
+    text_field: Text | None = None
+    """The field of a record that holds the text. null: found by its name."""
+    encoding: Text | None = None
+    """The files' encoding. null: UTF-8, or what a byte order mark says."""
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source] if isinstance(self.source, str) else self.source
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "adam", "radam", "sgd"] = "adamw"
+    """The optimizer."""
+    lr: Positive = 1e-3
+    """Peak learning rate."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """Decay of the Adam family's two moments."""
+    eps: Positive = 1e-8
+    """ε of the Adam family."""
+    momentum: Fraction = 0.0
+    """Momentum of `sgd`."""
+    weight_decay: NonNegative | None = None
+    """On matrices only. Decoupled for `adamw` and `radam`, L2 for `adam` and `sgd`. null: 0.1 for `adamw`, else 0."""
+    clip: NonNegative | None = 1.0
+    """Largest global gradient norm. 0 or null: no clipping."""
+
+    @property
+    def decay(self) -> float:
+        return (0.1 if self.name == "adamw" else 0.0) if self.weight_decay is None else self.weight_decay
+
+
+class ScheduleConfig(Section):
+    name: Literal["cosine", "linear", "inverse_sqrt", "step", "wsd", "constant"] = "cosine"
+    """How the rate falls after the warmup."""
+    warmup_steps: Count = 0
+    """Steps of linear warmup."""
+    min_lr: NonNegative = 0.0
+    """The rate that the decay ends at, or stays above."""
+    decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """`wsd`: the share of the run, at its end, over which the rate falls."""
+    drop_every: Size | None = None
+    """`step`: steps between drops. null: a third of the steps after the warmup."""
+    drop_factor: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """`step`: what each drop multiplies the rate by."""
+    timescale: Size | None = None
+    """`inverse_sqrt`: the step after which the rate falls. null: `warmup_steps`, or 1 without warmup."""
+
+
+class TrainConfig(Section):
+    steps: Size = 300
+    """Optimizer steps."""
+    batch_size: Size = 16
+    """Sequences per optimizer step, over all ranks."""
+    micro_batch_size: Size | None = None
+    """Sequences per rank and forward pass. null: as many as make at most 16,384 tokens."""
+    seed: Annotated[int, _Number, Field(ge=0, lt=2**63)] = 0
+    """Sets the initial weights, the order of the batches and the dropout."""
+    zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], _Number] = "auto"
+    """What ZeRO shards: 1 the optimizer, 2 also the gradients, 3 also the weights."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type of the matrix products. Weights, accumulation, norms and RoPE stay in fp32."""
+    loss_scale: Annotated[float, _Number, Field(ge=1)] = 65536.0
+    """`fp16`: the first loss scale."""
+    compile: Literal["auto"] | bool = "auto"
+    """`torch.compile` on each block."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    threads: Literal["auto"] | Size = "auto"
+    """CPU threads per rank."""
+    eval_every: Count = 500
+    """Steps between evaluations. The last step is always evaluated. 0: only the last."""
+    eval_tokens: Size = 524_288
+    """Cap on the validation tokens of an evaluation. A larger split is sampled evenly."""
+
+
+class MonitorConfig(Section):
+    every: Count = 50
+    """Steps between looks at the layers. 0 turns the monitor off."""
+    first_steps: Size = 10
+    """Each of this many steps is monitored at the start, and after an alarm."""
+
+
+class CheckpointConfig(Section):
+    every: Count = 500
+    """Steps between checkpoints. The last step is always saved. 0: only the last."""
+    keep: Size = 2
+    """How many of the newest checkpoints stay."""
+
+
+# DeepSpeed's keys for what normlab does itself, and the normlab key to use.
+OWNED_DEEPSPEED_KEYS = {
+    "optimizer": "optim",
+    "scheduler": "schedule",
+    "train_batch_size": "train.batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "gradient_accumulation_steps": "train.batch_size and train.micro_batch_size",
+    "managed_gradient_accumulation": "train.batch_size and train.micro_batch_size",
+    "gradient_clipping": "optim.clip",
+    "fp16": "train.precision",
+    "bf16": "train.precision",
+    "bfloat16": "train.precision",
+    "amp": "train.precision",
+    "torch_autocast": "train.precision",
+    "data_types": "train.precision",
+    "activation_checkpointing": "train.activation_checkpointing",
+}
+
+
+class RunConfig(Section):
+    out_dir: Text = "runs/default"
+    """The run folder. By default `runs/` and the config file's name."""
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    optim: OptimConfig = OptimConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    train: TrainConfig = TrainConfig()
+    monitor: MonitorConfig = MonitorConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    deepspeed: dict[str, Any] = Field(default_factory=dict)
+    """Merged into the generated DeepSpeed config."""
+
+    @property
+    def requested_stage(self) -> int | None:
+        """The ZeRO stage that the user chose, in either of its two places."""
+        if self.train.zero_stage != "auto":
+            return self.train.zero_stage
+        return self.deepspeed.get("zero_optimization", {}).get("stage")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.schedule.min_lr > self.optim.lr:
+            raise ValueError(f"schedule.min_lr ({self.schedule.min_lr}) must not exceed optim.lr ({self.optim.lr}).")
+        for key, ours in OWNED_DEEPSPEED_KEYS.items():
+            if key in self.deepspeed:
+                raise ValueError(f"The DeepSpeed config may not set {key}: normlab owns it. Remove it and use {ours}.")
+        zero = self.deepspeed.get("zero_optimization", {})
+        if not isinstance(zero, dict) or zero.get("stage", 0) not in (0, 1, 2, 3):
+            raise ValueError("deepspeed.zero_optimization must be a mapping, and its stage 0, 1, 2 or 3.")
+        if zero.get("stage", self.requested_stage) != self.requested_stage:
+            raise ValueError(
+                f"train.zero_stage is {self.train.zero_stage}, but the DeepSpeed config sets stage {zero['stage']}. "
+                "Remove one of them."
+            )
+        return self

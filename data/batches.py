@@ -1,0 +1,79 @@
+"""The batch as a function of (seed, step): the same for any world size, accumulation or restart."""
+
+import numpy as np
+
+from normlab.configs.errors import InputError
+from normlab.data.shards import Prepared, TokenStream
+
+PADDING = -1  # fills a window past the end of the stream; never scored
+_MASK = (1 << 64) - 1
+
+
+def _mix(*values: int) -> int:
+    """SplitMix64. Written out because stored runs resume on it, and libraries' generators may change."""
+    state = 0
+    for value in values:
+        state = (state + value + 0x9E3779B97F4A7C15) & _MASK
+        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+        state ^= state >> 31
+    return state
+
+
+def shuffled(index: int, count: int, key: int) -> int:
+    """Place `index` of a permutation of range(count), in constant time and memory: a Feistel network."""
+    bits = ((count - 1).bit_length() + 1) // 2
+    half = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & half
+        for round_number in range(4):
+            left, right = right, left ^ _mix(key + round_number + (right << 2)) & half
+        index = left << bits | right
+        if index < count:  # the network permutes a power of four; walk on until back in range
+            return index
+
+
+class Batches:
+    """Windows of seq_len + 1 tokens. An epoch sees each once, in its own order and cut at its own offset."""
+
+    def __init__(self, corpus: Prepared, seq_len: int, batch_size: int, seed: int) -> None:
+        self.stream, self.seq_len, self.batch_size, self.seed = corpus.train, seq_len, batch_size, seed
+        self.windows = len(self.stream) // seq_len - 1  # one fewer, to leave room for the offset
+        if self.windows < batch_size:
+            raise InputError(
+                f"The corpus has {len(self.stream):,} training tokens, and one batch needs "
+                f"{(batch_size + 1) * seq_len:,}. Use more text, or lower train.batch_size or model.seq_len."
+            )
+        if len(corpus.val) < 2:
+            raise InputError("The validation split has under 2 tokens. Use more text, or raise data.val_fraction.")
+
+    def epochs(self, steps: int) -> float:
+        return steps * self.batch_size / self.windows
+
+    def rows(self, step: int, rank: int = 0, world_size: int = 1) -> np.ndarray:
+        """A rank's rows of the global batch, (batch_size / world_size, seq_len + 1). Steps count from 1."""
+        share = self.batch_size // world_size
+        first = (step - 1) * self.batch_size + rank * share
+        return np.stack([self._window(number) for number in range(first, first + share)], dtype=np.int64)
+
+    def _window(self, number: int) -> np.ndarray:
+        epoch, index = divmod(number, self.windows)
+        key = _mix(self.seed, epoch)
+        start = shuffled(index, self.windows, key) * self.seq_len + key % self.seq_len
+        return self.stream.read(start, self.seq_len + 1)
+
+
+def evaluation_rows(stream: TokenStream, seq_len: int, max_tokens: int) -> np.ndarray:
+    """Windows that score each token but the first once; past the cap, an evenly spaced choice of them."""
+    windows = -(-(len(stream) - 1) // seq_len)
+    count = windows if len(stream) - 1 <= max_tokens else max(max_tokens // seq_len, 1)
+    rows = np.full((count, seq_len + 1), PADDING, np.int64)
+    for index, row in enumerate(rows):
+        tokens = stream.read(index * windows // count * seq_len, seq_len + 1)
+        row[: len(tokens)] = tokens
+    return rows
+
+
+def mean_unigram_loss(rows: np.ndarray, unigram_losses: np.ndarray) -> float:
+    targets = rows[:, 1:]
+    return float(unigram_losses[targets[targets != PADDING]].mean())

@@ -1,0 +1,14 @@
+"""The norm that fills a slot."""
+
+from torch import nn
+
+from normlab.configs.schema import ModelConfig
+
+
+def norm_if(present: bool, config: ModelConfig, width: int | None = None) -> nn.Module:
+    """A norm of the configured kind, or the identity for an empty slot."""
+    if not present:
+        return nn.Identity()
+    if config.norm == "layernorm":
+        return nn.LayerNorm(width or config.d_model, config.norm_eps, bias=config.bias)
+    return nn.RMSNorm(width or config.d_model, config.norm_eps)

@@ -1,0 +1,42 @@
+"""The `normlab` command. It imports a subcommand only to run it, so that --help is quick."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from normlab import __version__
+from normlab.configs.command import run_command
+from normlab.configs.errors import InputError, suggest
+
+COMMANDS = {
+    "train": "train a model, or resume it",
+    "compare": "set runs side by side",
+    "export": "write a run's model as safetensors",
+    "generate": "continue a prompt",
+}
+
+
+def dispatch(argv: Sequence[str] | None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="normlab",
+        usage="normlab COMMAND [arguments]",
+        description="Pretrain a GPT under DeepSpeed, and learn which norm placement, rate and warmup survive.",
+        epilog="commands (each has its own --help):\n" + "".join(f"  {k:<11}{v}\n" for k, v in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"normlab {__version__}")
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command.startswith("-"):
+        parser.parse_args([command])
+    if command not in COMMANDS:
+        raise InputError(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
+    return import_module("normlab.train" if command == "train" else f"normlab.tools.{command}").main(arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(dispatch, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

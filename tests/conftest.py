@@ -1,0 +1,47 @@
+import os
+import random
+
+import pytest
+import torch
+from hypothesis import settings
+
+from normlab.configs.loading import merge, nest
+from normlab.configs.parsing import to_yaml
+from tests.support import TINY, Runs, sentences
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests themselves run side by side
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    os.environ["NORMLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text(sentences(random.Random(0), 1500))
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(corpus):
+    """The path of a config that trains in a moment."""
+    path = corpus.with_name("tiny.yaml")
+    path.write_text(to_yaml(merge(TINY, nest({"data.source": str(corpus)}))))
+    return path
+
+
+@pytest.fixture
+def runs(tiny, tmp_path):
+    return Runs(tiny, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def trained(tiny, tmp_path_factory):
+    """A finished run that tests only read."""
+    settings = ["train.steps=60", "data.tokenizer=bpe", "data.vocab_size=300", "model.placement=peri"]
+    return Runs(tiny, tmp_path_factory.mktemp("trained")).train(*settings)

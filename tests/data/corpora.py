@@ -1,0 +1,30 @@
+import json
+
+from normlab.configs.schema import DataConfig
+from normlab.data.cache import open_corpus
+
+
+def prepared(source, **settings):
+    sources = [str(each) for each in source] if isinstance(source, list) else str(source)
+    return open_corpus(DataConfig(**{"source": sources, "tokenizer": "byte"} | settings))
+
+
+def documents(corpus, side):
+    """A side's documents, decoded."""
+    stream, found, ids = getattr(corpus, side), [], []
+    for token in stream.read(0, len(stream)).tolist():
+        if token == corpus.tokenizer.end_id:
+            found.append(corpus.tokenizer.decode(ids))
+            ids = []
+        else:
+            ids.append(token)
+    return [*found, corpus.tokenizer.decode(ids)] if ids else found
+
+
+def all_documents(corpus):
+    return sorted(documents(corpus, "train") + documents(corpus, "val"))
+
+
+def write_json_lines(path, texts, field="text"):
+    path.write_text("".join(json.dumps({"id": i, field: text}) + "\n" for i, text in enumerate(texts)))
+    return path

@@ -1,0 +1,75 @@
+"""The models again, from their papers' equations, on bare tensors and with none of normlab's code."""
+
+import math
+
+import torch
+
+
+def reference_logits(config, weights, tokens):
+    w = {name: tensor.double() for name, tensor in weights.items()}
+    length, width, depth = tokens.size(1), config.d_model, config.n_layer
+    size = width // config.n_head
+
+    def norm(x, name):
+        if config.norm == "layernorm":
+            x = x - x.mean(-1, keepdim=True)
+        x = x / torch.sqrt((x * x).mean(-1, keepdim=True) + config.norm_eps)
+        return x * w[f"{name}.weight"] + w.get(f"{name}.bias", 0)
+
+    def linear(x, name):
+        return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
+
+    def rope(x):  # each pair of channels is a complex number, turned by position × frequency
+        frequencies = config.rope_theta ** (-2 * torch.arange(size // 2).double() / size)
+        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * torch.arange(length)[:, None] * frequencies)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    def attention(x, name):
+        q, k, v = (linear(x, f"{name}.{part}").split(size, -1) for part in ("query", "key", "value"))
+        heads = []
+        for head, query in enumerate(q):
+            key, value = k[head * len(k) // len(q)], v[head * len(k) // len(q)]
+            if config.position == "rope":
+                query, key = rope(query), rope(key)
+            scores = (query @ key.mT / math.sqrt(size)).exp().tril()
+            heads.append(scores / scores.sum(-1, keepdim=True) @ value)
+        return linear(torch.cat(heads, -1), f"{name}.out")
+
+    def mlp(x, name):
+        h = linear(x, f"{name}.up")
+        if config.mlp == "swiglu":
+            gate = linear(x, f"{name}.gate")
+            h = gate / (1 + torch.exp(-gate)) * h
+        else:
+            h = {"gelu": h * (1 + torch.erf(h / math.sqrt(2))) / 2, "relu": h * (h > 0), "relu2": h * h * (h > 0)}[
+                config.mlp
+            ]
+        return linear(h, f"{name}.down")
+
+    def sublayer(x, layer, kind):
+        name = f"blocks.{layer - 1}.{kind}"
+
+        def f(x):
+            return (attention if kind == "attention" else mlp)(x, f"{name}.branch")
+
+        def n(x, site):
+            return norm(x, f"{name}.{site}_norm")
+
+        match config.placement:
+            case "post":
+                return n(x + f(x), "sum")
+            case "pre":
+                return x + f(n(x, "input"))
+            case "sandwich" | "peri":
+                return x + n(f(n(x, "input")), "output")
+
+    x = w["embed.weight"][tokens]
+    if config.position == "learned":
+        x = x + w["positions.weight"][:length]
+    if config.placement == "peri" if config.embed_norm is None else config.embed_norm:
+        x = norm(x, "embed_norm")
+    for layer in range(1, depth + 1):
+        x = sublayer(sublayer(x, layer, "attention"), layer, "mlp")
+    if config.placement != "post":
+        x = norm(x, "final_norm")
+    return x @ w["embed.weight" if config.tie_embeddings else "head.weight"].T

@@ -1,0 +1,120 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from normlab.configs.placements import PLACEMENTS
+from normlab.configs.schema import ModelConfig
+from normlab.model.attention import rotation_at
+from normlab.model.decoder import Decoder
+from normlab.model.init import initialise
+from tests.model.formulas import reference_logits
+
+SHAPE = {"n_layer": 4, "n_head": 4, "d_model": 16, "seq_len": 9}
+TOKENS = torch.randint(23, (2, 9), generator=torch.Generator().manual_seed(0))
+
+options = st.fixed_dictionaries(
+    {
+        "placement": st.sampled_from(list(PLACEMENTS)),
+        "norm": st.sampled_from(["rmsnorm", "layernorm"]),
+        "mlp": st.sampled_from(["swiglu", "gelu", "relu", "relu2"]),
+        "position": st.sampled_from(["rope", "learned"]),
+        "n_kv_head": st.sampled_from([1, 2, 4]),
+        "bias": st.booleans(),
+        "tie_embeddings": st.booleans(),
+        "embed_norm": st.sampled_from([None, True, False]),
+        "norm_eps": st.sampled_from([1e-5, 0.1]),
+        "rope_theta": st.sampled_from([1e4, 50.0]),
+    }
+)
+
+
+def shaken(**settings):
+    """A model whose gains and biases are no longer one and zero, so that none can be misplaced unnoticed."""
+    torch.manual_seed(0)
+    model = Decoder(ModelConfig(**SHAPE | settings), 23).double().eval()
+    for parameter in model.parameters():
+        parameter.data.normal_(0.8 if parameter.dim() < 2 else 0, 0.1)
+    return model
+
+
+def assert_equals_formula(model):
+    expected = reference_logits(model.config, dict(model.named_parameters()), TOKENS)
+    torch.testing.assert_close(model(TOKENS), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("norm", ["rmsnorm", "layernorm"])
+def test_each_placement_equals_its_formula(placement, norm):
+    assert_equals_formula(shaken(placement=placement, norm=norm))
+
+
+@given(options)
+def test_any_options_equal_the_formula(settings):
+    assert_equals_formula(shaken(**settings))
+
+
+@pytest.mark.parametrize("placement", ["pre", "post"])
+def test_blocks_equal_pytorchs_encoder_layer(placement):
+    block = shaken(placement=placement, norm="layernorm", mlp="gelu", bias=True, position="learned").blocks[0]
+    layer = nn.TransformerEncoderLayer(16, 4, 64, 0.0, "gelu", batch_first=True, norm_first=placement == "pre").double()
+    attention, slot = block.attention.branch, "input_norm" if placement == "pre" else "sum_norm"
+    for kind in ("weight", "bias"):
+        parts = [getattr(part, kind) for part in (attention.query, attention.key, attention.value)]
+        setattr(layer.self_attn, f"in_proj_{kind}", nn.Parameter(torch.cat(parts)))
+    layer.self_attn.out_proj, layer.linear1, layer.linear2 = attention.out, block.mlp.branch.up, block.mlp.branch.down
+    layer.norm1.load_state_dict(getattr(block.attention, slot).state_dict())
+    layer.norm2.load_state_dict(getattr(block.mlp, slot).state_dict())
+    x = torch.randn(2, 9, 16).double()
+    torch.testing.assert_close(block(x), layer(x, nn.Transformer.generate_square_subsequent_mask(9).double()))
+
+
+@given(options, st.integers(1, 8))
+def test_no_logit_depends_on_a_later_token(settings, cut):
+    model, changed = shaken(**settings), TOKENS.clone()
+    changed[:, cut:] = (changed[:, cut:] + 1) % 23
+    assert torch.equal(model(TOKENS)[:, :cut], model(changed)[:, :cut])
+    assert not torch.equal(model(TOKENS)[:, cut], model(changed)[:, cut])
+
+
+def test_rope_stays_in_fp32_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        cos, _ = rotation_at(torch.arange(4000), ModelConfig())
+    torch.testing.assert_close(cos[:, 0, 0], torch.arange(4000.0).cos())
+
+
+def test_dropout_acts_only_in_training():
+    model = shaken(dropout=0.5)
+    assert_equals_formula(model)
+    assert not torch.equal(model.train()(TOKENS), model(TOKENS))
+
+
+def initial_weights(seed=0, **settings):
+    config = ModelConfig(**{"n_layer": 8, "d_model": 128, "d_ff": 384, "bias": True, "norm": "layernorm"} | settings)
+    return dict(initialise(Decoder(config, 300), seed).named_parameters())
+
+
+@pytest.mark.parametrize(
+    ("settings", "stds"),
+    [
+        ({"init": "gpt2"}, {"embed": 0.02, "query": 0.02, "out": 0.02 / 4, "down": 0.02 / 4, "head": 0.02}),
+        ({"init": "xavier"}, {"embed": 128**-0.5, "query": 128**-0.5, "out": 128**-0.5, "up": (2 / 512) ** 0.5}),
+        ({"embed_std": 1.0}, {"embed": 1.0, "head": 0.02}),
+    ],
+)
+def test_initial_scales(settings, stds):
+    weights = initial_weights(**settings)
+    for matrix, std in stds.items():
+        drawn = [tensor for name, tensor in weights.items() if name.split(".")[-2:] == [matrix, "weight"]]
+        assert torch.cat(drawn).std().item() == pytest.approx(std, rel=0.02), matrix
+    assert all((tensor == name.endswith("weight")).all() for name, tensor in weights.items() if tensor.dim() == 1)
+
+
+def test_placements_start_from_the_same_draws_and_seeds_do_not():
+    post, peri, reseeded = initial_weights(placement="post"), initial_weights(placement="peri"), initial_weights(1)
+    matrices = [name for name, tensor in post.items() if tensor.dim() == 2]
+    assert all(torch.equal(post[name], peri[name]) for name in matrices)
+    assert len({weights[name].flatten()[0].item() for weights in (post, reseeded) for name in matrices}) == 2 * len(
+        matrices
+    )

@@ -1,0 +1,1 @@
+"""Models in and out of folders that other software reads."""

@@ -1,0 +1,1 @@
+"""The training loop on DeepSpeed, and the run folder that it writes."""

@@ -1,0 +1,105 @@
+"""Writing a run's state as whole named tensors, and putting it back at any world size and stage."""
+
+import dataclasses
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from normlab.configs.storage import Json, file_sha256, read_json, sync, write_json
+from normlab.training.engine import Engine
+from normlab.training.group import Group
+from normlab.training.guard import Guard
+from normlab.training.optimizers import moments_of
+from normlab.training.run_folder import RunFolder
+from normlab.training.shards import Shard, assemble
+from normlab.training.stored_tensors import FORMAT_VERSION, INDEX_FILE, Checkpoint
+
+FILE_ELEMENTS = 1 << 27  # 512 MiB: what a rank holds at once while saving
+
+
+def save_checkpoint(engine: Engine, guard: Guard, folder: RunFolder, step: int) -> None:
+    """Called on every rank. The folder gets its name last, so a kill at any moment leaves only whole checkpoints."""
+    group, final = engine.group, folder.checkpoint_path(step)
+    draft = final.with_name(".unfinished")
+    if group.is_main:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+    group.barrier()
+
+    files = list(_plan_files(engine))
+    for first in range(0, len(files), group.world_size):
+        # The ranks first fill one file each, and then all write at the same time.
+        mine = None
+        for owner, (file_name, contents) in enumerate(files[first : first + group.world_size]):
+            tensors = {name: _whole(engine, shard, moment, owner) for name, (shard, moment) in contents.items()}
+            if owner == group.rank:
+                mine = file_name, tensors
+        if mine:
+            _write(draft / mine[0], mine[1])
+    group.barrier()
+
+    if group.is_main:
+        entries = {name: {"sha256": _take_digest(draft / name), "tensors": list(contents)} for name, contents in files}
+        index = {"step": step, "guard": dataclasses.asdict(guard), "files": entries}
+        write_json(draft / INDEX_FILE, index, FORMAT_VERSION)
+        draft.rename(final)
+        sync(final.parent)
+        for old in folder.checkpoint_steps()[: -engine.config.checkpoint.keep]:
+            shutil.rmtree(folder.checkpoint_path(old).rename(draft))
+    group.barrier()
+
+
+def _plan_files(engine: Engine) -> Iterator[tuple[str, dict[str, tuple[Shard, str | None]]]]:
+    """File names, and for each tensor in them its shard and moment. Every rank gets some to write."""
+    limit = min(FILE_ELEMENTS, math.ceil(engine.params / engine.group.world_size))
+    kinds: dict[str, tuple[str | None, ...]] = {"model": (None,), "optimizer": moments_of(engine.config.optim)}
+    for kind, moments in kinds.items():
+        files: list[dict[str, tuple[Shard, str | None]]] = []
+        held = limit
+        for moment in moments:
+            for shard in engine.shards:
+                if held >= limit:
+                    files.append({})
+                    held = 0
+                files[-1][f"{shard.name}.{moment}" if moment else shard.name] = shard, moment
+                held += math.prod(shard.shape)
+        yield from ((f"{kind}-{number:05d}.safetensors", contents) for number, contents in enumerate(files))
+
+
+def _whole(engine: Engine, shard: Shard, moment: str | None, owner: int) -> Tensor | None:
+    local = None
+    if shard.size:
+        local = engine.moment(shard, moment) if moment else shard.within(shard.master)
+    return assemble(shard, local, owner, engine.group)
+
+
+def _write(path: Path, tensors: Json) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    sync(path)
+    write_json(path.with_suffix(".sha256"), {"sha256": file_sha256(path)}, FORMAT_VERSION)
+
+
+def _take_digest(path: Path) -> str:
+    digest = read_json(path.with_suffix(".sha256"), FORMAT_VERSION)["sha256"]
+    path.with_suffix(".sha256").unlink()
+    return digest
+
+
+def newest_whole_checkpoint(folder: RunFolder, group: Group) -> Checkpoint | None:
+    steps = folder.checkpoint_steps()
+    return Checkpoint(folder.checkpoint_path(steps[-1])) if steps else None
+
+
+def restore_optimizer(engine: Engine, checkpoint: Checkpoint) -> Guard:
+    """The weights come in when the engine is built; this adds the rest."""
+    guard = Guard(**checkpoint.index["guard"])
+    for shard in engine.shards:
+        for moment in moments_of(engine.config.optim) if shard.size else ():
+            whole = checkpoint.tensor(f"{shard.name}.{moment}").view(-1)
+            engine.moment(shard, moment).copy_(whole[shard.start : shard.start + shard.size])
+    engine.set_updates(guard.updates)
+    return guard

@@ -1,0 +1,123 @@
+"""A model and its optimizer on the DeepSpeed engine, behaving alike in every ZeRO stage."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from normlab.configs.schema import ModelConfig, RunConfig
+from normlab.data.batches import PADDING
+from normlab.model.decoder import Block, Decoder
+from normlab.training.deepspeed_config import build_deepspeed_config
+from normlab.training.group import Group
+from normlab.training.hardware import DTYPES, choose_setup
+from normlab.training.objective import Objective
+from normlab.training.optimizers import build_optimizer
+from normlab.training.shards import Shard, find_shards, local_squares, stage3_range
+
+WeightSource = Callable[[str, tuple[int, ...]], Tensor]  # a whole tensor, by name and shape
+
+
+def count_parameters(config: ModelConfig, vocab_size: int) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in Decoder(config, vocab_size).parameters())
+
+
+class Engine:
+    def __init__(
+        self, config: RunConfig, vocab_size: int, micro_batch_size: int, group: Group, weights: WeightSource
+    ) -> None:
+        import deepspeed
+
+        self.config, self.group, self.micro_batch_size = config, group, micro_batch_size
+        self.params = count_parameters(config.model, vocab_size)
+        self.setup = setup = choose_setup(
+            config, group.device, self.params, group.world_size, group.ranks_on_this_host()
+        )
+        torch.set_num_threads(setup.threads)
+        settings = build_deepspeed_config(config, setup, micro_batch_size, self.params)
+
+        # zero.Init shards each layer as it is made, so no rank ever holds the whole model.
+        sharded = setup.zero_stage == 3
+        with deepspeed.zero.Init(config_dict_or_path=settings, dtype=torch.float32) if sharded else nullcontext():
+            self.model = Decoder(config.model, vocab_size, config.train.activation_checkpointing)
+        self._fill(weights)
+        if sharded:
+            deepspeed.utils.set_z3_leaf_modules(self.model, [Block])  # one gather per block, not one per matrix
+        if setup.compile:
+            for block in self.model.blocks:
+                # Only `forward`: hooks on the block, ZeRO's among them, stay outside the graph.
+                block.forward = torch.compile(block.forward, dynamic=False)
+
+        self.optimizer = build_optimizer(config.optim, self.model.parameters())
+        objective = Objective(self.model, DTYPES[setup.precision])
+        self.deepspeed, *_ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=settings)
+        if group.world_size == 1 and setup.zero_stage == 0:
+            self.deepspeed.enable_backward_allreduce = False  # it would copy every gradient twice, for nothing
+        self.shards = find_shards(self.model, self.deepspeed.optimizer, setup.zero_stage, group)
+
+    @torch.no_grad()
+    def _fill(self, weights: WeightSource) -> None:
+        parameter: Any
+        for name, parameter in self.model.named_parameters():
+            if self.setup.zero_stage == 3:
+                start, size = stage3_range(parameter, self.group.rank)
+                parameter.ds_tensor.zero_()  # the padding counts in DeepSpeed's overflow check
+                parameter.ds_tensor[:size] = weights(name, tuple(parameter.ds_shape)).view(-1)[start : start + size]
+            else:
+                parameter.copy_(weights(name, tuple(parameter.shape)))
+
+    def micro_batches(self, rows: np.ndarray) -> tuple[Tensor, ...]:
+        return torch.from_numpy(rows).to(self.group.device, non_blocking=True).split(self.micro_batch_size)
+
+    def forward(self, rows: Tensor, is_last: bool) -> Tensor:
+        """The mean loss of one micro-batch. Gradients are averaged over the ranks after the last of a step."""
+        self.deepspeed.set_gradient_accumulation_boundary(is_last)
+        return self.deepspeed(rows) / rows[:, 1:].numel()
+
+    def backward(self, loss: Tensor) -> None:
+        self.deepspeed.backward(loss)
+
+    def local_grad_squares(self) -> Tensor:
+        return local_squares(self.shards, lambda shard: shard.grad(), self.group.device)
+
+    def step(self, lr: float, grad_factor: float | None) -> None:
+        """Update with the gradients times `grad_factor`, or drop them if it is None."""
+        for param_group in self.optimizer.param_groups:
+            param_group["lr"] = lr
+        self.optimizer.grad_factor = grad_factor
+        self.deepspeed.step()
+
+    def moment(self, shard: Shard, name: str) -> Tensor:
+        """A shard of an optimizer state, which is made, as zeros, if no step has made it yet."""
+        state = self.optimizer.state[shard.master]
+        if name not in state:
+            state[name] = torch.zeros_like(shard.master, requires_grad=False)
+        if "step" not in state and self.config.optim.name != "sgd":
+            fused = self.optimizer.defaults.get("fused")
+            state["step"] = torch.zeros((), device=shard.master.device if fused else "cpu")
+        return shard.within(state[name])
+
+    def set_updates(self, count: int) -> None:
+        """Tell Adam how many updates its moments hold, for its bias correction."""
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                state["step"].fill_(count)
+
+    @torch.no_grad()
+    def evaluate(self, rows: np.ndarray) -> float:
+        """Mean loss per scored token of `rows`, which every rank passes alike."""
+        # Padded to whole micro-batches on every rank: ZeRO 3 gathers in step, and one shape compiles once.
+        per_round = self.micro_batch_size * self.group.world_size
+        padded = np.full((math.ceil(len(rows) / per_round) * per_round, rows.shape[1]), PADDING, np.int64)
+        padded[: len(rows)] = rows
+        total = torch.zeros((), dtype=torch.float64, device=self.group.device)
+        self.deepspeed.eval()
+        for micro_batch in self.micro_batches(padded[self.group.rank :: self.group.world_size].copy()):
+            total += self.deepspeed(micro_batch)
+        self.deepspeed.train()
+        return self.group.sum(total).item() / int((rows[:, 1:] != PADDING).sum())

@@ -1,0 +1,100 @@
+"""What `auto` means on the hardware at hand."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from normlab.configs.errors import InputError
+from normlab.configs.schema import RunConfig
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CPU_BF16_MIN_WIDTH = 256  # in narrower models the matrix products are too small a part to repay the casts
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    precision: str
+    zero_stage: int
+    compile: bool
+    threads: int
+
+
+def pick_device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
+        return torch.device("cpu")
+    if local_rank >= torch.cuda.device_count():
+        raise InputError(f"Local rank {local_rank} has no GPU: {torch.cuda.device_count()} are visible. Start fewer.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use: a container's quota can be below what it sees."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(min(cores, int(quota) // int(period)), 1)
+    except (OSError, ValueError):
+        return cores
+
+
+def is_native(precision: str, device: torch.device) -> bool:
+    """Asks the hardware. DeepSpeed claims bf16 on every CPU, where it can be 40 times slower than fp32."""
+    if precision == "fp32":
+        return True
+    if device.type == "cuda":
+        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in (precision, f"avx512_{precision}", f"amx_{precision}"))
+
+
+def choose_setup(config: RunConfig, device: torch.device, params: int, world_size: int, host_ranks: int) -> Setup:
+    train, on_gpu = config.train, device.type == "cuda"
+    precision: str = train.precision
+    if precision == "auto" and on_gpu:
+        precision = "bf16" if is_native("bf16", device) else "fp16"
+    elif precision == "auto":
+        precision = "bf16" if is_native("bf16", device) and config.model.d_model >= CPU_BF16_MIN_WIDTH else "fp32"
+    elif not is_native(precision, device):
+        log.warning(f"This hardware only emulates {precision}, which is much slower than fp32.")
+
+    stage = config.requested_stage
+    if stage is None:
+        memory = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total // host_ranks
+        stage = lowest_stage_that_fits(config, params, world_size, memory, on_gpu)
+
+    # A compiled block keeps its gathered weights for the backward pass, which undoes ZeRO 3.
+    compiled = on_gpu and stage < 3 if train.compile == "auto" else bool(train.compile)
+
+    if train.threads != "auto":
+        threads = train.threads
+    elif os.environ.get("OMP_NUM_THREADS", "").isdecimal():
+        threads = max(int(os.environ["OMP_NUM_THREADS"]), 1)
+    else:  # ranks that each take every core run over ten times slower
+        threads = max(min(usable_cores() // host_ranks, torch.get_num_threads()), 1)
+    return Setup(device, precision, stage, compiled, threads)
+
+
+def state_bytes(params: int, stage: int, world_size: int) -> float:
+    """A rank's fp32 weights, gradients and Adam moments, and from stage 1 its shard of DeepSpeed's master copy."""
+    whole, sharded = {0: (16, 0), 1: (8, 12), 2: (4, 16), 3: (0, 20)}[stage]
+    return params * (whole + sharded / world_size)
+
+
+def lowest_stage_that_fits(config: RunConfig, params: int, world_size: int, memory: int, on_gpu: bool) -> int:
+    """Lower stages exchange less, so take the first that leaves half of the memory to activations."""
+    zero = config.deepspeed.get("zero_optimization", {})
+    if "offload_param" in zero:
+        return 3
+    if world_size == 1:
+        return 2 if "offload_optimizer" in zero else 0
+    # Stage 0 exchanges gradients only after the backward pass; on GPUs the others overlap the two.
+    stages = range(1 if on_gpu or "offload_optimizer" in zero else 0, 3)
+    return next((stage for stage in stages if state_bytes(params, stage, world_size) <= memory / 2), 3)

@@ -1,0 +1,78 @@
+"""A run folder, as its readers see it. Imports no torch."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from normlab.configs.errors import InputError
+from normlab.configs.loading import validate
+from normlab.configs.parsing import read_mapping, to_yaml
+from normlab.configs.schema import RunConfig
+from normlab.configs.storage import Json, read_json, write_atomically, write_json
+
+FORMAT_VERSION = 1  # of summary.json, and with it of config.yaml and metrics.jsonl
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: str | Path) -> "RunFolder":
+        folder = cls(Path(path).expanduser())
+        if not folder.exists():
+            raise InputError(f"{path} is not a run folder: it has no summary.json. Give a run's out_dir.")
+        return folder
+
+    def exists(self) -> bool:
+        return (self.path / "summary.json").is_file()
+
+    @property
+    def config_path(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics_path(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def tokenizer_path(self) -> Path:
+        return self.path / "tokenizer"
+
+    @property
+    def tensorboard_path(self) -> Path:
+        return self.path / "tensorboard"
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Oldest first. A checkpoint gets its name only once it is whole."""
+        numbers = (path.name.removeprefix("step-") for path in (self.path / "checkpoints").glob("step-*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def summary(self) -> Json:
+        return read_json(self.path / "summary.json", FORMAT_VERSION)
+
+    def write_summary(self, summary: Json) -> None:
+        write_json(self.path / "summary.json", summary, FORMAT_VERSION)
+
+    def config(self) -> RunConfig:
+        self.summary()  # refuses a newer format by its version, not by some unknown key
+        return validate(RunConfig, read_mapping(self.config_path))
+
+    def write_config(self, config: RunConfig) -> None:
+        write_atomically(self.config_path, to_yaml(config.model_dump(mode="json")))
+
+    def metrics(self) -> Iterator[Json]:
+        """A row per step. A last line that a kill cut short is not a row."""
+        if not self.metrics_path.is_file():
+            return
+        with self.metrics_path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if line.endswith(b"\n"):
+                    try:
+                        yield json.loads(line)
+                    except ValueError:
+                        raise InputError(f"{self.metrics_path}, line {number} is damaged. Restore the file.") from None

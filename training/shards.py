@@ -1,0 +1,102 @@
+"""Which part of each parameter this rank holds. The only module that knows how the ZeRO stages lay out memory."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normlab.training.group import Group
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Elements [start, start + size) of a flattened parameter, at `offset` in a tensor that the optimizer steps."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    size: int
+    master: Tensor
+    offset: int
+    grad: Callable[[], Tensor]  # averaged over the ranks; valid from the last backward pass until the step
+    counts: bool = True  # False for a replica that another rank speaks for
+
+    def within(self, tensor: Tensor) -> Tensor:
+        """This shard's elements of `master`, or of an optimizer state that is laid out like it."""
+        return tensor.detach().view(-1)[self.offset : self.offset + self.size]
+
+
+def find_shards(model: nn.Module, zero: Any, stage: int, group: Group) -> list[Shard]:
+    """A shard for every parameter, in the same order on every rank. Some may be empty."""
+    named: list[tuple[str, Any]] = list(model.named_parameters())
+    if stage == 0:
+        return [
+            Shard(
+                name, tuple(p.shape), 0, p.numel(), p, 0, partial(_replica_grad, p), i % group.world_size == group.rank
+            )
+            for i, (name, p) in enumerate(named)
+        ]
+    if stage == 3:
+        return [_stage3_shard(name, p, zero, group.rank) for name, p in named]
+    return [_stage12_shard(name, p, zero) for name, p in named]
+
+
+def stage3_range(parameter: Any, rank: int) -> tuple[int, int]:
+    """Start and size of a rank's part. ZeRO 3 cuts each parameter evenly, padding the last parts."""
+    start = min(rank * parameter.partition_numel(), parameter.ds_numel)
+    return start, min(parameter.partition_numel(), parameter.ds_numel - start)
+
+
+def _replica_grad(parameter: Any) -> Tensor:
+    return parameter.grad.view(-1)
+
+
+def _stage12_shard(name: str, parameter: Any, zero: Any) -> Shard:
+    mapping = parameter._hp_mapping
+    if mapping is None:
+        return Shard(name, tuple(parameter.shape), 0, 0, torch.empty(0), 0, partial(torch.empty, 0))
+    start, size = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+    master = zero.single_partition_of_fp32_groups[mapping.param_group_index]
+
+    def grad() -> Tensor:
+        part = mapping.get_lp_grad_fragment(parameter._index_in_param_group).reshape(-1)
+        return part if part.numel() == size else part[start : start + size]
+
+    return Shard(name, tuple(parameter.shape), start, size, master, mapping.hp_fragment_address.start, grad)
+
+
+def _stage3_shard(name: str, parameter: Any, zero: Any, rank: int) -> Shard:
+    start, size = stage3_range(parameter, rank)
+    sub_group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+    master = zero.fp32_partitioned_groups_flat[sub_group]
+
+    def grad() -> Tensor:
+        return zero.get_local_fp32_grad_for_param(parameter)[:size]
+
+    return Shard(name, tuple(parameter.ds_shape), start, size, master, offset, grad)
+
+
+def local_squares(shards: list[Shard], part: Callable[[Shard], Tensor], device: torch.device) -> Tensor:
+    """This rank's share of each parameter's sum of squares. Summed over the ranks, it is the whole."""
+    nothing = torch.zeros(1, device=device)
+    parts = [part(shard).to(device) if shard.counts and shard.size else nothing for shard in shards]
+    if device.type == "cuda":
+        return torch.stack(torch._foreach_norm(parts)).double().square()
+    # On a CPU, torch's norm of 40M floats is 0.2% off; the dot product is 60 times closer, and faster.
+    return torch.stack([torch.dot(each, each) for each in parts]).double()
+
+
+def assemble(shard: Shard, local: Tensor | None, owner: int, group: Group) -> Tensor | None:
+    """The whole tensor on the `owner` rank's CPU, from each rank's `local` part. Every rank must call it."""
+    if group.world_size == 1 and local is not None:
+        return local.cpu().view(shard.shape)
+    whole = torch.zeros(math.prod(shard.shape), device=group.device)
+    if shard.counts and local is not None:
+        whole[shard.start : shard.start + shard.size] = local
+    # Added as integers, so that every bit survives, the sign of a zero too.
+    torch.distributed.reduce(whole.view(torch.int32), owner)
+    return whole.cpu().view(shard.shape) if group.rank == owner else None
