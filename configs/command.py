@@ -4,6 +4,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from normlab.configs.errors import EXIT_BAD_INPUT, EXIT_RESUMABLE, InputError
@@ -26,14 +27,47 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--config", required=True, metavar="FILE", help=f"a {what}: a path or a shipped name")
         self.add_argument("overrides", nargs="*", metavar="key=value", help="settings that replace the file's")
 
+    def add_out(self) -> None:
+        self.add_argument("--out", required=True, type=_folder, metavar="DIR", help="the folder to write")
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
 
 
+def _folder(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.is_file():
+        raise argparse.ArgumentTypeError(f"{text} is a file, not a folder")
+    return path
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def listing(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    """An argument type for `a,b,c`."""
+
+    def comma_separated(text: str) -> list[Any]:
+        return list(dict.fromkeys(kind(part.strip()) for part in text.split(",")))
+
+    return comma_separated
+
+
 class _AboveProgressBars(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._warnings: set[str] = set()  # every cell of a study can raise the same one
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
+        if record.levelno >= logging.WARNING:
+            if record.getMessage() in self._warnings:
+                return
+            self._warnings.add(record.getMessage())
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 

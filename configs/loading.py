@@ -156,8 +156,11 @@ def _explain(schema: type[BaseModel], key: str, problems: list[Any]) -> str:
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
         return message if isinstance(problem["input"], dict) else f"{key}: {message}"
+    if key == "model.custom_placements":
+        return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}. docs/placements.md lists a row's fields."
     if problem["type"] == "literal_error" and len(problems) == 1:
-        return f"{key} cannot be {problem['input']!r}. {suggest(str(problem['input']), map(str, get_args(keys[key].annotation)))}"
+        choices = map(str, get_args(keys[key].annotation))
+        return f"{key} cannot be {problem['input']!r}. {suggest(str(problem['input']), choices)}"
     if problem["type"] == "model_type":
         return f"{key} is a section. Set one of its keys, such as {next(k for k in keys if k.startswith(key + '.'))}."
     wanted = ", or ".join(dict.fromkeys(found["msg"].removeprefix("Input ").split(", ")[0] for found in problems))

@@ -1,21 +1,49 @@
 """Where the norms go: one row per placement.
 
-The table lives beside the schema, and imports no torch, so that a config is checked against it at once.
+The table lives beside the schema, and imports no torch, so that a config is checked against it at once. A row is
+plain data, so a config can bring rows of its own (`model.custom_placements`).
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
-# The slots of a sublayer with branch F:  sum(x + output(F(input(x)))).
+# The slots of a sublayer with branch F:  sum(x + output(F(input(x)))). The MLP also has `hidden`, after its activation.
 Site = Literal["input", "output", "sum"]
+MlpSite = Literal["input", "hidden", "output", "sum"]
+
+
+@dataclass(frozen=True)
+class Power:
+    """(factor · n) ** exponent, for a depth n."""
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+    factor: float = 1.0
+    exponent: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not self.factor > 0:
+            raise ValueError("The factor of a placement's scale must be above 0.")
+
+    def at(self, depth: int) -> float:
+        return (self.factor * depth) ** self.exponent
 
 
 @dataclass(frozen=True)
 class Placement:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
     attention: tuple[Site, ...] = ()  # the slots that hold a norm
-    mlp: tuple[Site, ...] = ()
+    mlp: tuple[MlpSite, ...] = ()
     final_norm: bool = True
     embed_norm: bool = False
+    residual: bool = True
+    skip_scale: Power = Power()  # on x in the sum; n is the number of blocks
+    input_scale: Power = Power()  # on the branch's input; n is the block's index, from 1
+    residual_gain: bool = False  # a learned scalar per block on both branches, from 0
+    head_gain: bool = False  # a learned scalar per attention head
+    early_blocks: str | None = None  # the placement of the first `model.mix_fraction` of the blocks
+    init: Literal["gpt2", "xavier"] | None = None  # replaces `model.init`
+    init_scale: Power = Power()  # on V, O and the MLP at the start; n is the number of blocks
+    scale_embeddings: bool = False  # by init_scale at the start, and by √d_model in the forward pass
 
 
 PLACEMENTS = {
@@ -23,4 +51,14 @@ PLACEMENTS = {
     "pre": Placement(("input",), ("input",)),
     "sandwich": Placement(("input", "output"), ("input", "output")),
     "peri": Placement(("input", "output"), ("input", "output"), embed_norm=True),
+    "output": Placement(("output",), ("output",)),
+    "deepnorm": Placement(
+        ("sum",), ("sum",), final_norm=False, skip_scale=Power(2, 0.25), init="xavier", init_scale=Power(8, -0.25)
+    ),
+    "normformer": Placement(("input", "output"), ("input", "hidden"), head_gain=True),
+    "mix": Placement(("input",), ("input",), early_blocks="post"),
+    "scaled": Placement(("input",), ("input",), input_scale=Power(1, -0.5)),
+    "rezero": Placement(final_norm=False, residual_gain=True),
+    "tfixup": Placement(final_norm=False, init="xavier", init_scale=Power(9, -0.25), scale_embeddings=True),
+    "plain": Placement(final_norm=False, residual=False),
 }

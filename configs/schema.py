@@ -29,9 +29,21 @@ class Section(BaseModel):
     )
 
 
+def _harm_of_zero_outputs(layouts: list[Placement]) -> str | None:
+    if any("output" in (*layout.attention, *layout.mlp) for layout in layouts):
+        return "a norm on a zero output multiplies the first gradients by 1/√ε"
+    if any(layout.residual_gain or not layout.residual for layout in layouts):
+        return "no gradient would ever reach the branches"
+    return None
+
+
 class ModelConfig(Section):
     placement: str = "pre"
     """Where the norms go: a row of docs/placements.md."""
+    custom_placements: dict[str, Placement] = Field(default_factory=dict)
+    """Rows of your own for the placement table, by name."""
+    mix_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25
+    """`mix`: the share of the blocks, rounded down, that are Post-LN."""
     norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
     """The kind of every norm."""
     n_layer: Size = 12
@@ -59,7 +71,7 @@ class ModelConfig(Section):
     rope_theta: Positive = 10_000.0
     """Base of the rotary frequencies."""
     init: Literal["gpt2", "xavier"] = "gpt2"
-    """How the weights start."""
+    """How the weights start. `deepnorm` and `tfixup` bring their own."""
     bias: bool = False
     """Biases in the blocks' linear layers and in LayerNorm."""
     tie_embeddings: bool = False
@@ -68,10 +80,30 @@ class ModelConfig(Section):
     """Dropout on the embeddings and on each branch's output."""
     attention_dropout: Fraction | None = None
     """Dropout on the attention weights; on a CPU it turns the flash kernel off. null: `dropout`."""
+    qk_norm: Literal["none", "head", "full"] = "none"
+    """A norm on queries and keys, before RoPE: over each head, or over the full width."""
+    logit_softcap: Positive | None = None
+    """c, to bound the output logits by c · tanh(logits / c)."""
+    zero_init_outputs: bool = False
+    """Start each branch's output matrix at zero."""
+
+    @property
+    def layouts(self) -> dict[str, Placement]:
+        return PLACEMENTS | self.custom_placements
 
     @property
     def layout(self) -> Placement:
-        return PLACEMENTS[self.placement]
+        return self.layouts[self.placement]
+
+    @property
+    def block_layouts(self) -> list[Placement]:
+        early = self.layout.early_blocks
+        count = int(self.n_layer * self.mix_fraction + 1e-9) if early else 0
+        return [self.layouts[early] if early and index < count else self.layout for index in range(self.n_layer)]
+
+    @property
+    def init_scheme(self) -> str:
+        return self.layout.init or self.init
 
     @property
     def head_dim(self) -> int:
@@ -96,8 +128,13 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.placement not in PLACEMENTS:
-            raise ValueError(f"model.placement cannot be {self.placement!r}. {suggest(self.placement, PLACEMENTS)}")
+        if taken := self.custom_placements.keys() & PLACEMENTS.keys():
+            raise ValueError(f"model.custom_placements cannot redefine {min(taken)}. Give the row another name.")
+        for name in (self.placement, *(row.early_blocks for row in self.custom_placements.values())):
+            if name is not None and name not in self.layouts:
+                raise ValueError(f"model.placement cannot be {name!r}. {suggest(name, self.layouts)}")
+        if self.zero_init_outputs and (harm := _harm_of_zero_outputs(self.block_layouts)):
+            raise ValueError(f"model.zero_init_outputs makes no sense with {self.placement}: {harm}. Turn it off.")
         if self.d_model % self.n_head:
             raise ValueError(f"model.d_model ({self.d_model}) must be a multiple of model.n_head ({self.n_head}).")
         if self.n_head % self.kv_heads:
@@ -144,6 +181,10 @@ class OptimConfig(Section):
     """On matrices only. Decoupled for `adamw` and `radam`, L2 for `adam` and `sgd`. null: 0.1 for `adamw`, else 0."""
     clip: NonNegative | None = 1.0
     """Largest global gradient norm. 0 or null: no clipping."""
+    z_loss: NonNegative = 0.0
+    """Weight of log²Z, the squared log of the softmax's sum; 1e-4 is usual. The logged loss leaves it out."""
+    skip_spikes: bool = False
+    """Skip a step whose loss or gradient norm is 6σ above the last 128, once there are 64."""
 
     @property
     def decay(self) -> float:
@@ -192,6 +233,8 @@ class TrainConfig(Section):
     """Steps between evaluations. The last step is always evaluated. 0: only the last."""
     eval_tokens: Size = 524_288
     """Cap on the validation tokens of an evaluation. A larger split is sampled evenly."""
+    prune: bool = False
+    """Stop a run that is past hope, by the rule in docs/sweeps.md."""
 
 
 class MonitorConfig(Section):
@@ -199,13 +242,15 @@ class MonitorConfig(Section):
     """Steps between looks at the layers. 0 turns the monitor off."""
     first_steps: Size = 10
     """Each of this many steps is monitored at the start, and after an alarm."""
+    sample_tokens: Count = 32
+    """Length of the text sample that goes to TensorBoard with each evaluation. 0: none."""
 
 
 class CheckpointConfig(Section):
     every: Count = 500
     """Steps between checkpoints. The last step is always saved. 0: only the last."""
     keep: Size = 2
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints stay. The last healthy one before a spike or a divergence stays too."""
 
 
 # DeepSpeed's keys for what normlab does itself, and the normlab key to use.

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normlab.configs.schema import ModelConfig
+from normlab.model.norms import apply_norm, norm_if
 
 Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each (time, 1, head_dim)
 
@@ -37,20 +38,30 @@ class CausalMix(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, head_gain: bool = False) -> None:
         super().__init__()
-        self.head_dim = config.head_dim
+        self.head_dim, self.norm_per_head = config.head_dim, config.qk_norm == "head"
         kv_width = config.kv_heads * config.head_dim
         self.query = nn.Linear(config.d_model, config.d_model, config.bias)
         self.key = nn.Linear(config.d_model, kv_width, config.bias)
         self.value = nn.Linear(config.d_model, kv_width, config.bias)
+        self.query_norm, self.key_norm = (
+            norm_if(config.qk_norm != "none", config, config.head_dim if self.norm_per_head else width)
+            for width in (config.d_model, kv_width)
+        )
         self.mix = CausalMix(config.attention_drop_rate)
+        self.head_gain = nn.Parameter(torch.ones(config.n_head)) if head_gain else None
         self.out = nn.Linear(config.d_model, config.d_model, config.bias)
 
     def forward(self, x: Tensor, rotation: Rotation | None = None) -> Tensor:  # (batch, time, d_model)
         heads = (*x.shape[:2], -1, self.head_dim)
-        q, k, v = self.query(x).view(heads), self.key(x).view(heads), self.value(x).view(heads)
+        q, k, v = self.query(x), self.key(x), self.value(x).view(heads)
+        if self.norm_per_head:
+            q, k = q.view(heads), k.view(heads)
+        q, k = apply_norm(self.query_norm, q).view(heads), apply_norm(self.key_norm, k).view(heads)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
-        mixed = self.mix(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        mixed = self.mix(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+        if self.head_gain is not None:
+            mixed = mixed * self.head_gain[:, None]
+        return self.out(mixed.flatten(2))

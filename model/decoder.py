@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from normlab.configs.placements import Site
+from normlab.configs.placements import Placement
 from normlab.configs.schema import ModelConfig
 from normlab.model.attention import Attention, Rotation, rotation_at
-from normlab.model.norms import norm_if
+from normlab.model.norms import apply_norm, norm_if
 
 
 def relu2(x: Tensor) -> Tensor:
@@ -21,43 +21,56 @@ ACTIVATIONS: dict[str, Any] = {"swiglu": F.silu, "gelu": F.gelu, "relu": F.relu,
 
 
 class MLP(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, hidden_norm: bool = False) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[config.mlp]
         self.gate = nn.Linear(config.d_model, config.mlp_width, config.bias) if config.mlp == "swiglu" else None
         self.up = nn.Linear(config.d_model, config.mlp_width, config.bias)
+        self.hidden_norm = norm_if(hidden_norm, config, config.mlp_width)
         self.down = nn.Linear(config.mlp_width, config.d_model, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x)
-        return self.down(hidden)
+        return self.down(apply_norm(self.hidden_norm, hidden))
+
+
+def scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale
 
 
 class Sublayer(nn.Module):
     """A residual branch with three slots, each of which holds a norm or nothing."""
 
-    def __init__(self, branch: nn.Module, sites: tuple[Site, ...], config: ModelConfig) -> None:
+    def __init__(
+        self, branch: nn.Module, sites: tuple[str, ...], config: ModelConfig, layout: Placement, index: int
+    ) -> None:
         super().__init__()
         self.input_norm = norm_if("input" in sites, config)
         self.branch = branch
         self.output_norm = norm_if("output" in sites, config)
         self.dropout = nn.Dropout(config.dropout)
         self.sum_norm = norm_if("sum" in sites, config)
+        self.input_scale = layout.input_scale.at(index + 1)
+        self.skip_scale = layout.skip_scale.at(config.n_layer) if layout.residual else 0.0
 
-    def forward(self, x: Tensor, *context: Any) -> Tensor:  # (batch, time, d_model)
+    def forward(self, x: Tensor, *context: Any, gain: Tensor | None = None) -> Tensor:  # (batch, time, d_model)
+        update = self.branch(scaled(self.input_norm(x), self.input_scale), *context)
         # Under mixed precision the branch answers in 16 bits; the stream and its norms stay in fp32.
-        update = self.branch(self.input_norm(x), *context).to(x.dtype)
-        return self.sum_norm(x + self.dropout(self.output_norm(update)))
+        update = self.output_norm(update.to(x.dtype))
+        update = self.dropout(update if gain is None else gain * update)
+        return self.sum_norm(update.add(x, alpha=self.skip_scale))
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
-        self.attention = Sublayer(Attention(config), config.layout.attention, config)
-        self.mlp = Sublayer(MLP(config), config.layout.mlp, config)
+        layout = config.block_layouts[index]
+        self.attention = Sublayer(Attention(config, layout.head_gain), layout.attention, config, layout, index)
+        self.mlp = Sublayer(MLP(config, "hidden" in layout.mlp), layout.mlp, config, layout, index)
+        self.residual_gain = nn.Parameter(torch.zeros(1)) if layout.residual_gain else None
 
     def forward(self, x: Tensor, rotation: Rotation | None = None) -> Tensor:
-        return self.mlp(self.attention(x, rotation))
+        return self.mlp(self.attention(x, rotation, gain=self.residual_gain), gain=self.residual_gain)
 
 
 class Decoder(nn.Module):
@@ -68,9 +81,10 @@ class Decoder(nn.Module):
         self.config, self.vocab_size, self.activation_checkpointing = config, vocab_size, activation_checkpointing
         self.embed = nn.Embedding(vocab_size, config.d_model)
         self.positions = nn.Embedding(config.seq_len, config.d_model) if config.position == "learned" else None
+        self.embed_scale = config.d_model**0.5 if config.layout.scale_embeddings else 1.0
         self.embed_norm = norm_if(config.has_embed_norm, config)
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        self.blocks = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
         self.final_norm = norm_if(config.layout.final_norm, config)
         self.head = nn.Linear(config.d_model, vocab_size, bias=False)
         if config.tie_embeddings:
@@ -85,8 +99,9 @@ class Decoder(nn.Module):
             rotation = rotation_at(positions, self.config)
         else:
             x = x + self.positions(positions)
-        x = self.dropout(self.embed_norm(x))
+        x = self.dropout(self.embed_norm(scaled(x, self.embed_scale)))
         recompute = self.activation_checkpointing and torch.is_grad_enabled()
         for block in self.blocks:
             x = checkpoint(block, x, rotation, use_reentrant=False) if recompute else block(x, rotation)
-        return self.head(self.final_norm(x))
+        logits, cap = self.head(self.final_norm(x)), self.config.logit_softcap
+        return logits if cap is None else cap * torch.tanh(logits.to(x.dtype) / cap)

@@ -17,20 +17,28 @@ BRANCH_OUTPUTS = ("out", "down")
 
 
 def initial_tensor(config: ModelConfig, seed: int, name: str, shape: Sequence[int]) -> Tensor:
-    if name.endswith(".bias"):
+    if name.endswith((".bias", ".residual_gain")):
         return torch.zeros(*shape)
     if len(shape) == 1:  # a gain
         return torch.ones(*shape)
     draws = torch.randn(*shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
-    return draws.mul_(_std(config, name.split(".")[-2], shape))
+    return draws.mul_(_std(config, name, shape))
 
 
-def _std(config: ModelConfig, matrix: str, shape: Sequence[int]) -> float:
+def _std(config: ModelConfig, name: str, shape: Sequence[int]) -> float:
+    path, xavier = name.split("."), config.init_scheme == "xavier"
+    matrix, layout = path[-2], config.block_layouts[int(path[1])] if path[0] == "blocks" else config.layout
+    depth_scale = layout.init_scale.at(config.n_layer)
     if matrix in ("embed", "positions"):
-        return config.embed_std or (0.02 if config.init == "gpt2" else config.d_model**-0.5)
-    if config.init == "xavier":
-        return (2 / sum(shape)) ** 0.5
-    return 0.02 / (2 * config.n_layer) ** 0.5 if matrix in BRANCH_OUTPUTS else 0.02
+        std = config.embed_std or (config.d_model**-0.5 if xavier else 0.02)
+        return std * depth_scale if layout.scale_embeddings else std
+    if matrix in BRANCH_OUTPUTS and config.zero_init_outputs:
+        return 0.0
+    if xavier:
+        std = (2 / sum(shape)) ** 0.5
+    else:
+        std = 0.02 / (2 * config.n_layer) ** 0.5 if matrix in BRANCH_OUTPUTS else 0.02
+    return std if matrix in ("query", "key", "head") else std * depth_scale
 
 
 def derive_seed(*parts: object) -> int:

@@ -1,6 +1,6 @@
 """The norm that fills a slot."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from normlab.configs.schema import ModelConfig
 
@@ -12,3 +12,9 @@ def norm_if(present: bool, config: ModelConfig, width: int | None = None) -> nn.
     if config.norm == "layernorm":
         return nn.LayerNorm(width or config.d_model, config.norm_eps, bias=config.bias)
     return nn.RMSNorm(width or config.d_model, config.norm_eps)
+
+
+def apply_norm(norm: nn.Module, x: Tensor) -> Tensor:
+    """For a norm inside a branch, whose input is in 16 bits under mixed precision while its gain is not."""
+    weight = getattr(norm, "weight", None)
+    return x if weight is None else norm(x.to(weight.dtype)).to(x.dtype)

@@ -1,20 +1,20 @@
 """Text generation, one token at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
-
-from normlab.model.decoder import Decoder
+from torch import Tensor
 
 
 @torch.no_grad()
-def sample(model: Decoder, prompt: list[int], count: int, temperature: float, seed: int) -> Iterator[int]:
+def sample(
+    logits_of: Callable[[Tensor], Tensor], prompt: list[int], count: int, seq_len: int, temperature: float, seed: int
+) -> Iterator[int]:
     """Up to `count` new tokens. Past the context, the model sees the last `seq_len`. Temperature 0 is greedy."""
     generator = torch.Generator().manual_seed(seed)
     tokens = list(prompt)
     for _ in range(count):
-        context = torch.tensor([tokens[-model.config.seq_len :]], device=model.embed.weight.device)
-        logits = model(context)[0, -1].double().cpu()
+        logits = logits_of(torch.tensor([tokens[-seq_len:]]))[0, -1].float().nan_to_num().cpu().double()
         if temperature == 0:
             tokens.append(int(logits.argmax()))
         else:

@@ -11,7 +11,10 @@ from normlab.configs.errors import InputError, suggest
 
 COMMANDS = {
     "train": "train a model, or resume it",
-    "compare": "set runs side by side",
+    "probe": "per-layer gradients and residual norms at initialisation",
+    "sweep": "run a grid of configs with seeds, and report on it",
+    "compare": "report on runs and sweeps",
+    "reproduce": "check published results on norm placement",
     "export": "write a run's model as safetensors",
     "generate": "continue a prompt",
 }

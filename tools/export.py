@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from normlab.configs.command import Parser, run_command
 from normlab.configs.errors import InputError
@@ -10,8 +9,8 @@ from normlab.configs.errors import InputError
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("export", __doc__)
-    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument("run", metavar="RUN", help="a run, one of its checkpoints, or a sweep for its best run")
+    parser.add_out()
     args = parser.parse_args(argv)
     if args.out.exists() and any(args.out.iterdir()) and not (args.out / "normlab_tokenizer.json").is_file():
         raise InputError(f"{args.out} is not empty, and not an export. Choose another --out.")

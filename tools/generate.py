@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     model, tokenizer = load_model(args.model)
     prompt = tokenizer.encode(args.prompt) or [tokenizer.end_id or 0]
-    tokens = sample(model, prompt, args.max_new_tokens, args.temperature, args.seed)
+    tokens = sample(model, prompt, args.max_new_tokens, model.config.seq_len, args.temperature, args.seed)
     print(tokenizer.decode([*prompt, *itertools.takewhile(lambda token: token != tokenizer.end_id, tokens)]))
     return 0
 

@@ -21,7 +21,7 @@ from normlab.training.stored_tensors import FORMAT_VERSION, INDEX_FILE, Checkpoi
 FILE_ELEMENTS = 1 << 27  # 512 MiB: what a rank holds at once while saving
 
 
-def save_checkpoint(engine: Engine, guard: Guard, folder: RunFolder, step: int) -> None:
+def save_checkpoint(engine: Engine, guard: Guard, folder: RunFolder, step: int, troubles: list[int]) -> None:
     """Called on every rank. The folder gets its name last, so a kill at any moment leaves only whole checkpoints."""
     group, final = engine.group, folder.checkpoint_path(step)
     draft = final.with_name(".unfinished")
@@ -48,9 +48,15 @@ def save_checkpoint(engine: Engine, guard: Guard, folder: RunFolder, step: int) 
         write_json(draft / INDEX_FILE, index, FORMAT_VERSION)
         draft.rename(final)
         sync(final.parent)
-        for old in folder.checkpoint_steps()[: -engine.config.checkpoint.keep]:
+        for old in _obsolete(folder.checkpoint_steps(), engine.config.checkpoint.keep, troubles):
             shutil.rmtree(folder.checkpoint_path(old).rename(draft))
     group.barrier()
+
+
+def _obsolete(steps: list[int], keep: int, troubles: list[int]) -> list[int]:
+    """All but the newest, and the last healthy ones before the run's first and latest trouble."""
+    healthy = {max((s for s in steps if s < trouble), default=0) for trouble in troubles[:1] + troubles[-1:]}
+    return [step for step in steps[:-keep] if step not in healthy]
 
 
 def _plan_files(engine: Engine) -> Iterator[tuple[str, dict[str, tuple[Shard, str | None]]]]:

@@ -1,8 +1,8 @@
 """A model and its optimizer on the DeepSpeed engine, behaving alike in every ZeRO stage."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from normlab.configs.schema import ModelConfig, RunConfig
 from normlab.data.batches import PADDING
 from normlab.model.decoder import Block, Decoder
+from normlab.model.sampling import sample
 from normlab.training.deepspeed_config import build_deepspeed_config
 from normlab.training.group import Group
 from normlab.training.hardware import DTYPES, choose_setup
@@ -54,7 +55,7 @@ class Engine:
                 block.forward = torch.compile(block.forward, dynamic=False)
 
         self.optimizer = build_optimizer(config.optim, self.model.parameters())
-        objective = Objective(self.model, DTYPES[setup.precision])
+        objective = Objective(self.model, DTYPES[setup.precision], config.optim.z_loss)
         self.deepspeed, *_ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=settings)
         if group.world_size == 1 and setup.zero_stage == 0:
             self.deepspeed.enable_backward_allreduce = False  # it would copy every gradient twice, for nothing
@@ -74,16 +75,20 @@ class Engine:
     def micro_batches(self, rows: np.ndarray) -> tuple[Tensor, ...]:
         return torch.from_numpy(rows).to(self.group.device, non_blocking=True).split(self.micro_batch_size)
 
-    def forward(self, rows: Tensor, is_last: bool) -> Tensor:
-        """The mean loss of one micro-batch. Gradients are averaged over the ranks after the last of a step."""
+    def forward(self, rows: Tensor, is_last: bool) -> tuple[Tensor, Tensor]:
+        """A micro-batch's mean cross-entropy and objective. The ranks' gradients are averaged after the last."""
         self.deepspeed.set_gradient_accumulation_boundary(is_last)
-        return self.deepspeed(rows) / rows[:, 1:].numel()
+        cross_entropy, objective = self.deepspeed(rows) / rows[:, 1:].numel()
+        return cross_entropy.detach(), objective
 
     def backward(self, loss: Tensor) -> None:
         self.deepspeed.backward(loss)
 
     def local_grad_squares(self) -> Tensor:
-        return local_squares(self.shards, lambda shard: shard.grad(), self.group.device)
+        return self.local_squares(lambda shard: shard.grad())
+
+    def local_squares(self, part: Callable[[Shard], Tensor]) -> Tensor:
+        return local_squares(self.shards, part, self.group.device)
 
     def step(self, lr: float, grad_factor: float | None) -> None:
         """Update with the gradients times `grad_factor`, or drop them if it is None."""
@@ -108,7 +113,22 @@ class Engine:
             if "step" in state:
                 state["step"].fill_(count)
 
-    @torch.no_grad()
+    @contextmanager
+    def inference(self, eager: bool = False) -> Iterator[None]:
+        """No gradients and no dropout. Every rank must make the same forward passes."""
+        uncompiled = torch.compiler.set_stance("force_eager") if eager and self.setup.compile else nullcontext()
+        self.deepspeed.eval()
+        with torch.no_grad(), uncompiled:
+            yield
+        self.deepspeed.train()
+
+    def continue_tokens(self, prompt: list[int], count: int) -> list[int]:
+        def logits_of(tokens: Tensor) -> Tensor:
+            return self.deepspeed(tokens.to(self.group.device), logits_only=True)
+
+        with self.inference(eager=True):
+            return list(sample(logits_of, prompt, count, self.config.model.seq_len, temperature=0.8, seed=0))
+
     def evaluate(self, rows: np.ndarray) -> float:
         """Mean loss per scored token of `rows`, which every rank passes alike."""
         # Padded to whole micro-batches on every rank: ZeRO 3 gathers in step, and one shape compiles once.
@@ -116,8 +136,7 @@ class Engine:
         padded = np.full((math.ceil(len(rows) / per_round) * per_round, rows.shape[1]), PADDING, np.int64)
         padded[: len(rows)] = rows
         total = torch.zeros((), dtype=torch.float64, device=self.group.device)
-        self.deepspeed.eval()
-        for micro_batch in self.micro_batches(padded[self.group.rank :: self.group.world_size].copy()):
-            total += self.deepspeed(micro_batch)
-        self.deepspeed.train()
+        with self.inference():
+            for micro_batch in self.micro_batches(padded[self.group.rank :: self.group.world_size].copy()):
+                total += self.deepspeed(micro_batch)[0]
         return self.group.sum(total).item() / int((rows[:, 1:] != PADDING).sum())

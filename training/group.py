@@ -34,7 +34,9 @@ class Group:
         if not dist.is_initialized():
             backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
             # A lone rank needs no port, so any number of them can run side by side.
-            store = dist.HashStore() if launch.world_size == 1 else None
+            store: dist.Store | None = dist.HashStore() if launch.world_size == 1 else None
+            if launch.meeting_file:
+                store = dist.FileStore(launch.meeting_file, launch.world_size)
             dist.init_process_group(
                 backend, rank=launch.rank, world_size=launch.world_size, store=store, device_id=device_id
             )

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from normlab.configs.schema import RunConfig
-
 MAX_BAD_STEPS = 5  # non-finite steps in a row that end a run
 SCALE_GROWTH_STEPS = 2000
 OUTLIER_WINDOW = 128
 OUTLIER_SIGMAS = 6.0
 ALARM_MIN_HISTORY = 16
+SKIP_MIN_HISTORY = 64
 
 
 @dataclass
@@ -34,20 +33,22 @@ class Guard:
     def gave_up(self) -> bool:
         return self.bad_steps >= MAX_BAD_STEPS
 
-    def reason_to_skip(self, step: int, loss: float, grad_norm: float) -> str | None:
+    def reason_to_skip(self, step: int, loss: float, grad_norm: float, skip_spikes: bool) -> str | None:
         if math.isfinite(loss) and math.isfinite(grad_norm):
-            if len(self.recent_losses) >= ALARM_MIN_HISTORY and self._is_outlier(loss, grad_norm):
+            known = len(self.recent_losses)
+            is_outlier = known >= ALARM_MIN_HISTORY and self._is_outlier(loss, grad_norm)
+            if is_outlier:
                 self.last_alarm = step
+            # Outliers are remembered too, or a lasting change of level would be skipped for ever.
             self.recent_losses = [*self.recent_losses, loss][-OUTLIER_WINDOW:]
             self.recent_grad_norms = [*self.recent_grad_norms, grad_norm][-OUTLIER_WINDOW:]
-            return None
+            return "spike" if is_outlier and skip_spikes and known >= SKIP_MIN_HISTORY else None
         if math.isfinite(loss) and self.loss_scale > 1:
             return "loss_scale"  # fp16's search for its scale, which is no alarm
         self.last_alarm = step
         return "non_finite"
 
-    def grad_factor(self, grad_norm: float, config: RunConfig) -> float:
-        clip = config.optim.clip
+    def grad_factor(self, grad_norm: float, clip: float | None) -> float:
         return (min(clip / (grad_norm + 1e-6), 1.0) if clip else 1.0) / self.loss_scale
 
     def count(self, skipped: str | None) -> None:

@@ -3,11 +3,11 @@
 import logging
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
 
+from normlab.configs.cores import usable_cores
 from normlab.configs.errors import InputError
 from normlab.configs.schema import RunConfig
 
@@ -33,16 +33,6 @@ def pick_device(local_rank: int) -> torch.device:
         raise InputError(f"Local rank {local_rank} has no GPU: {torch.cuda.device_count()} are visible. Start fewer.")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
-
-
-def usable_cores() -> int:
-    """The cores that this process may use: a container's quota can be below what it sees."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(min(cores, int(quota) // int(period)), 1)
-    except (OSError, ValueError):
-        return cores
 
 
 def is_native(precision: str, device: torch.device) -> bool:

@@ -18,6 +18,7 @@ class Launch:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
+    meeting_file: str | None = None  # where the ranks find each other, in place of a port
 
     @classmethod
     def from_environment(cls) -> "Launch":

@@ -3,6 +3,8 @@
 import logging
 from functools import partial
 
+import numpy as np
+
 from normlab.configs.errors import InputError
 from normlab.configs.storage import Json
 from normlab.data.batches import evaluation_rows, mean_unigram_loss
@@ -12,8 +14,10 @@ from normlab.training.engine import Engine
 from normlab.training.group import Group
 from normlab.training.guard import Guard
 from normlab.training.preflight import Job
+from normlab.training.pruning import is_hopeless
 from normlab.training.recorder import Recorder
 from normlab.training.step import Stepper
+from normlab.training.verdict import find_troubles
 
 log = logging.getLogger(__name__)
 
@@ -28,18 +32,21 @@ def train(job: Job, group: Group) -> Json:
 
     with Recorder(job, group.is_main, facts, last_step) as recorder:
         _require_shared_folder(job, group)
+        stepper.restart_clock()
         for step in range(last_step + 1, config.train.steps + 1):
             row = stepper.take(step)
             facts["attention_kernel"] = stepper.kernel.name
-            is_last = step == config.train.steps
+            is_last = step == config.train.steps or (config.train.prune and is_hopeless(recorder.history, config))
             if is_last or _is_due(step, config.train.eval_every):
-                row["val_loss"] = engine.evaluate(val_rows)
+                row |= _evaluate(job, engine, val_rows)
+                stepper.restart_clock()
             recorder.add(row)
-            if guard.gave_up:
-                break
-            if is_last or (_is_due(step, config.checkpoint.every) and not guard.bad_steps):
+            if not guard.gave_up and (is_last or (_is_due(step, config.checkpoint.every) and not guard.bad_steps)):
                 recorder.flush()
-                save_checkpoint(engine, guard, job.folder, step)
+                save_checkpoint(engine, guard, job.folder, step, find_troubles(recorder.history))
+                stepper.restart_clock()
+            if is_last or guard.gave_up:
+                break
         summary = recorder.finish(guard.gave_up)
     group.barrier()  # a launcher ends every rank once one has failed, so none leaves before the summary is written
     return summary
@@ -47,6 +54,15 @@ def train(job: Job, group: Group) -> Json:
 
 def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
+
+
+def _evaluate(job: Job, engine: Engine, val_rows: np.ndarray) -> Json:
+    results: Json = {"val_loss": engine.evaluate(val_rows)}
+    monitor = job.config.monitor
+    if monitor.every and monitor.sample_tokens:
+        prompt = job.corpus.val.read(0, 4).tolist()
+        results["sample"] = job.corpus.tokenizer.decode(prompt + engine.continue_tokens(prompt, monitor.sample_tokens))
+    return results
 
 
 def _restore(job: Job, group: Group) -> tuple[Engine, Guard, int]:
@@ -67,13 +83,15 @@ def _facts(job: Job, engine: Engine, unigram_loss: float) -> Json:
     config, setup, world_size = job.config, engine.setup, engine.group.world_size
     epochs = job.batches.epochs(config.train.steps)
     log.info(
-        f"{config.model.placement}, {config.model.norm}, {config.model.init} init: {engine.params:,} parameters, "
-        f"{config.train.steps:,} steps, {epochs:.3g} epochs. {world_size} {setup.device.type} rank(s) with "
-        f"{setup.threads} thread(s), ZeRO {setup.zero_stage}, {setup.precision}{', compiled' * setup.compile}"
+        f"{config.model.placement}, {config.model.norm}, {config.model.init_scheme} init: "
+        f"{engine.params:,} parameters, {config.train.steps:,} steps, {epochs:.3g} epochs. "
+        f"{world_size} {setup.device.type} rank(s) with {setup.threads} thread(s), "
+        f"ZeRO {setup.zero_stage}, {setup.precision}{', compiled' * setup.compile}"
     )
     return {
         "unigram_loss": unigram_loss,
         "params": engine.params,
+        "vocab_size": job.corpus.tokenizer.vocab_size,
         "epochs": epochs,
         "attention_kernel": job.folder.summary()["attention_kernel"] if job.folder.exists() else None,
         "device": setup.device.type,

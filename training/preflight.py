@@ -1,12 +1,13 @@
 """Every check that needs no torch, so that a mistake is reported before the slow imports."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from normlab.configs.errors import InputError
 from normlab.configs.loading import flatten
-from normlab.configs.schema import RunConfig
+from normlab.configs.schema import DataConfig, ModelConfig, RunConfig
 from normlab.data.batches import Batches
 from normlab.data.cache import open_corpus
 from normlab.data.shards import Prepared
@@ -30,20 +31,27 @@ class Job:
     micro_batch_size: int
 
 
-def preflight(config: RunConfig, world_size: int) -> Job:
+def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfig], Prepared] = open_corpus) -> Job:
     micro_batch_size = choose_micro_batch_size(config, world_size)
+    _report_idle_options(config.model)
     folder = RunFolder(Path(config.out_dir).expanduser())
-    has_history = _has_history(folder)
-    if has_history:
-        _check_same_settings(folder, config)
-    corpus = open_corpus(config.data)
+    check_folder(folder, config)
+    corpus = open_data(config.data)
     batches = Batches(corpus, config.model.seq_len, config.train.batch_size, config.train.seed)
-    if has_history and folder.summary()["data_sha256"] != corpus.sha256:
+    check_folder(folder, config, corpus)
+    return Job(config, folder, corpus, batches, micro_batch_size)
+
+
+def check_folder(folder: RunFolder, config: RunConfig, corpus: Prepared | None = None) -> None:
+    """The folder must be free, or hold this very run."""
+    if not _has_history(folder):
+        return
+    _check_same_settings(folder, config)
+    if corpus and folder.summary()["data_sha256"] != corpus.sha256:
         raise InputError(
             f"{folder.path} holds a run on other tokens: the source, tokenizer or val_fraction has changed. "
             "Restore them to resume it, or choose another out_dir."
         )
-    return Job(config, folder, corpus, batches, micro_batch_size)
 
 
 def choose_micro_batch_size(config: RunConfig, world_size: int) -> int:
@@ -60,6 +68,13 @@ def choose_micro_batch_size(config: RunConfig, world_size: int) -> int:
             f"× {world_size} rank(s). Change one, or leave micro_batch_size out."
         )
     return requested
+
+
+def _report_idle_options(model: ModelConfig) -> None:
+    if "init" in model.model_fields_set and model.init != model.init_scheme:
+        log.warning(f"model.init={model.init} is not used: {model.placement} has its own, from {model.init_scheme}.")
+    if model.layout.early_blocks and model.block_layouts[0] == model.layout:
+        log.warning(f"None of {model.n_layer} blocks is {model.layout.early_blocks}. Raise model.mix_fraction.")
 
 
 def _has_history(folder: RunFolder) -> bool:

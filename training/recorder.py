@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from normlab.configs.command import progress_bar
 from normlab.configs.storage import Json, strict, sync
-from normlab.training import verdict
+from normlab.training import post_mortem, verdict
 from normlab.training.board import Board
+from normlab.training.history import History
 from normlab.training.preflight import Job
 
 
@@ -17,7 +18,7 @@ class Recorder:
     def __init__(self, job: Job, writes: bool, facts: Json, last_step: int) -> None:
         """Opens the record after `last_step`, the checkpoint that the run goes on from."""
         self.job, self.folder, self.writes, self.facts = job, job.folder, writes, facts
-        self.history = verdict.History()
+        self.history = History(facts["unigram_loss"])
         self.train_s, self.val_loss = 0.0, None
         for row in itertools.islice(self.folder.metrics(), last_step):
             self._note(row)
@@ -32,7 +33,7 @@ class Recorder:
         self.metrics = self.folder.metrics_path.open("ab")
         with self.folder.metrics_path.open("rb") as file:
             os.truncate(self.folder.metrics_path, sum(map(len, itertools.islice(file, last_step))))
-        self.board = Board(self.folder.tensorboard_path, last_step)
+        self.board = Board(self.folder.tensorboard_path, self.job.config, last_step)
         self.bar = progress_bar(
             self.folder.path.name, total=self.job.config.train.steps, initial=last_step, unit="step"
         )
@@ -57,18 +58,25 @@ class Recorder:
         """Before a checkpoint, so that the record never lags behind one."""
         if self.writes:
             sync(self.folder.metrics_path)
+            self.board.add_heatmaps(self.history)
             self.board.flush()
             self.summarise("running")
 
     def finish(self, gave_up: bool) -> Json:
+        config = self.job.config
         if gave_up:
             self.val_loss = None
-        warmup_steps = self.job.config.schedule.warmup_steps
-        name, reason = verdict.judge(self.history, self.val_loss, self.facts["unigram_loss"], warmup_steps)
-        return self.summarise("finished", verdict=name, verdict_reason=reason)
+            self.flush()
+        name, reason = verdict.judge(self.history, self.val_loss, config.schedule.warmup_steps)
+        findings = None
+        if name not in ("stable", None):
+            checkpoints = self.folder.checkpoint_steps()
+            findings = post_mortem.examine(self.history, str(name), config, self.facts["precision"], checkpoints)
+        status = "finished" if gave_up or len(self.history) == config.train.steps else "pruned"
+        return self.summarise(status, verdict=name, verdict_reason=reason, post_mortem=findings)
 
     def summarise(self, status: str, **outcome: object) -> Json:
-        steps, config = len(self.history.losses), self.job.config
+        steps, config = len(self.history), self.job.config
         summary = {
             "status": status,
             "verdict": None,
@@ -76,8 +84,8 @@ class Recorder:
             "verdict_rule": verdict.RULE_VERSION,
             "steps": steps,
             "val_loss": self.val_loss,
-            "initial_loss": self.history.losses[0] if steps else None,
-            "skipped_steps": self.history.skipped.total(),
+            "initial_loss": float(self.history.losses[0]) if steps else None,
+            "skipped_steps": len(self.history.skipped),
             "train_s": self.train_s,
             "tokens_per_s": steps * config.train.batch_size * config.model.seq_len / self.train_s if steps else None,
             "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,

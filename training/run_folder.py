@@ -28,6 +28,9 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "summary.json").is_file()
 
+    def is_done(self) -> bool:
+        return self.exists() and self.summary()["status"] in ("finished", "pruned")
+
     @property
     def config_path(self) -> Path:
         return self.path / "config.yaml"

@@ -1,12 +1,15 @@
 """From a config to an exit status: the checks first, then the slow imports, then the loop."""
 
 import logging
+from contextlib import nullcontext
 from importlib import import_module
 
 from normlab.configs.errors import EXIT_DIVERGED
+from normlab.configs.locking import sole_writer
 from normlab.configs.schema import RunConfig
 from normlab.configs.storage import Json
 from normlab.training.launch import Launch
+from normlab.training.post_mortem import describe
 from normlab.training.preflight import preflight
 
 log = logging.getLogger(__name__)
@@ -16,22 +19,22 @@ def run(config: RunConfig, launch: Launch) -> int:
     if launch.local_rank:
         import_module("torch")  # a head start for the node's first rank, which prepares the data and reports mistakes
     job = preflight(config, launch.world_size)
-    if job.folder.exists() and job.folder.summary()["status"] == "finished":
+    if job.folder.is_done():
         log.info(f"{job.folder.path} is finished already. For another run, choose another out_dir.")
         summary = job.folder.summary()
     else:
-        from normlab.training.group import Group
-        from normlab.training.loop import train
+        with sole_writer(job.folder.path) if launch.rank == 0 else nullcontext():
+            from normlab.training.group import Group
+            from normlab.training.loop import train
 
-        with Group.joined(launch) as group:
-            summary = train(job, group)
+            with Group.joined(launch) as group:
+                summary = train(job, group)
     if launch.rank == 0:
         print(_outcome(config, summary), flush=True)
     return EXIT_DIVERGED if summary["verdict"] == "diverged" else 0
 
 
 def _outcome(config: RunConfig, summary: Json) -> str:
-    return (
-        f"{config.out_dir}: {summary['verdict'] or 'no verdict'} after {summary['steps']:,} steps: "
-        f"{summary['verdict_reason']}."
-    )
+    verdict, pruned = summary["verdict"] or "no verdict", " (pruned)" * (summary["status"] == "pruned")
+    headline = f"{config.out_dir}: {verdict} after {summary['steps']:,} steps{pruned}: {summary['verdict_reason']}."
+    return "\n  ".join([headline, *(describe(summary["post_mortem"]) if summary["post_mortem"] else ())])

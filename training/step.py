@@ -5,7 +5,9 @@ import math
 import time
 from contextlib import nullcontext
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from normlab.configs.storage import Json
 from normlab.data.batches import mean_unigram_loss
@@ -14,6 +16,7 @@ from normlab.training.engine import Engine
 from normlab.training.guard import Guard
 from normlab.training.kernel import KernelWatch
 from normlab.training.monitor import Monitor
+from normlab.training.parameter_measures import ParameterMeasures
 from normlab.training.preflight import Job
 from normlab.training.schedules import learning_rate
 
@@ -24,49 +27,56 @@ class Stepper:
     def __init__(self, job: Job, engine: Engine, guard: Guard) -> None:
         self.config, self.batches, self.engine, self.guard = job.config, job.batches, engine, guard
         self.unigram_losses = job.corpus.unigram_losses()
-        self.monitor = Monitor(engine.model, engine.group.device)
+        self.monitor = Monitor(engine.model, engine.group)
+        self.measures = ParameterMeasures({s.name: s.shape for s in engine.shards}, job.config.model.n_layer)
         self.kernel = KernelWatch(job.config.model, engine.setup)
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """A step is timed from the end of the one before, so that logging counts; evaluating and saving do not."""
+        self._clock = time.perf_counter()
 
     def take(self, step: int) -> Json:
-        started = time.perf_counter()
         config, engine, guard, group = self.config, self.engine, self.guard, self.engine.group
-        monitored = self._is_monitored(step)
+        watched = self._is_monitored(step) and not engine.setup.compile  # hooks cannot see into a compiled block
         if config.model.dropout or config.model.attention_drop_rate:
             torch.manual_seed(derive_seed(config.train.seed, step, group.rank))  # so no RNG state needs saving
 
         rows = self.batches.rows(step, group.rank, group.world_size)
-        micro_batches = engine.micro_batches(rows)
+        first_rows = range(group.rank * len(rows), (group.rank + 1) * len(rows), engine.micro_batch_size)
+        micro_batches = dict(zip(first_rows, engine.micro_batches(rows), strict=True))
         means = torch.tensor([0.0, mean_unigram_loss(rows, self.unigram_losses)], dtype=torch.float64)
         means = means.to(group.device, non_blocking=True)
-        for number, micro_batch in enumerate(micro_batches, 1):
-            with self.monitor.watching() if monitored else nullcontext(), self.kernel.watching():
-                loss = engine.forward(micro_batch, is_last=number == len(micro_batches))
-            engine.backward(loss * guard.loss_scale)
-            means[0] += loss.detach() / len(micro_batches)
+        for first_row, micro_batch in micro_batches.items():
+            with self.monitor.watching(first_row) if watched else nullcontext(), self.kernel.watching():
+                cross_entropy, objective = engine.forward(micro_batch, is_last=first_row == first_rows[-1])
+            engine.backward(objective * guard.loss_scale)
+            means[0] += cross_entropy / len(micro_batches)
 
         # The step's one exchange and one host sync. From here on, every rank has the same numbers.
         totals = group.sum(torch.cat([means / group.world_size, engine.local_grad_squares()])).cpu().numpy()
-        (mean_loss, unigram_loss), grad_squares = totals[:2].tolist(), totals[2:] / guard.loss_scale**2
+        (loss, unigram_loss), grad_squares = totals[:2].tolist(), totals[2:] / guard.loss_scale**2
         grad_norm, lr = math.sqrt(grad_squares.sum()), learning_rate(config, step)
-        skipped = guard.reason_to_skip(step, mean_loss, grad_norm)
-        engine.step(lr, None if skipped else guard.grad_factor(grad_norm, config))
-
-        row: Json = {
-            "step": step,
-            "loss": mean_loss,
-            "lr": lr,
-            "grad_norm": grad_norm,
-            "batch_unigram_loss": unigram_loss,
-        }
+        row: Json = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, "batch_unigram_loss": unigram_loss}
         if guard.fp16_scale:
             row["loss_scale"] = guard.loss_scale
+        skipped = guard.reason_to_skip(step, loss, grad_norm, config.optim.skip_spikes)
         if skipped:
             row["skipped"] = skipped
-            log.warning(f"Step {step} was skipped ({skipped}): loss {mean_loss:.4g}, gradient norm {grad_norm:.4g}.")
+            log.warning(f"Step {step} was skipped ({skipped}): loss {loss:.4g}, gradient norm {grad_norm:.4g}.")
+        grad_factor = None if skipped else guard.grad_factor(grad_norm, config.optim.clip)
         guard.count(skipped)
-        if monitored:
-            row |= self.monitor.read(group, [shard.name for shard in engine.shards], grad_squares)
-        return row | {"step_s": time.perf_counter() - started}
+
+        if self._is_monitored(step):  # asked again, for this very step may have raised an alarm
+            if not watched:
+                self._replay_under_the_monitor(micro_batches)
+            row |= self.measures.of_gradients(grad_squares) | self.monitor.read()
+            row |= self.measures.of_weights(*self._measured_update(lr, grad_factor))
+        else:
+            engine.step(lr, grad_factor)
+        started = self._clock
+        self.restart_clock()
+        return row | {"step_s": self._clock - started}
 
     def _is_monitored(self, step: int) -> bool:
         """A collapse can be over in ten steps, so the start and the steps after an alarm are all looked at."""
@@ -75,3 +85,18 @@ class Stepper:
             return False
         after_alarm = step - self.guard.last_alarm <= monitor.first_steps  # the start counts as an alarm at step 0
         return after_alarm or step % monitor.every == 0 or step == self.config.train.steps
+
+    def _replay_under_the_monitor(self, micro_batches: dict[int, Tensor]) -> None:
+        with self.engine.inference(eager=True):
+            for first_row, micro_batch in micro_batches.items():
+                with self.monitor.watching(first_row):
+                    self.engine.deepspeed(micro_batch)
+
+    def _measured_update(self, lr: float, grad_factor: float | None) -> np.ndarray:
+        """Take the step, and return each parameter's sum of squares before it, and that of its change."""
+        engine = self.engine
+        before = {shard.name: shard.within(shard.master).clone() for shard in engine.shards if shard.counts}
+        engine.step(lr, grad_factor)
+        weights = engine.local_squares(lambda shard: before[shard.name])
+        updates = engine.local_squares(lambda shard: before[shard.name].sub_(shard.within(shard.master)))
+        return engine.group.sum(torch.stack([weights, updates])).cpu().numpy()

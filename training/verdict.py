@@ -4,21 +4,19 @@ Changing a number or a clause here changes what stored verdicts mean: raise RULE
 """
 
 import math
-from array import array
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from normlab.configs.storage import Json
+from normlab.training.history import History
 
 RULE_VERSION = 1
-VERDICTS = ("stable", "spiky", "stalled", "diverged")
 
 LEARNED = 0.02  # the share of the unigram loss that a run must gain
 BLOWN_UP = 1.1  # times the first loss
 MIN_STALL_STEPS = 100
+LEVEL_STEPS = 20  # the median of this many relative losses is a run's level
 SPIKE_WINDOW = 32
 SPIKE_SIGMAS = 7.0
 SPIKE_RISE = 0.2  # share of the unigram loss
@@ -29,27 +27,9 @@ class Verdict(NamedTuple):
     reason: str
 
 
-class History:
-    """What the rule needs of each step, in a few bytes."""
-
-    def __init__(self) -> None:
-        self.losses, self.baselines = array("d"), array("d")
-        self.skipped: Counter[str] = Counter()
-
-    def add(self, row: Json) -> None:
-        self.losses.append(math.nan if row["loss"] is None else row["loss"])
-        self.baselines.append(row["batch_unigram_loss"])
-        if row.get("skipped"):
-            self.skipped[row["skipped"]] += 1
-
-    def relative_losses(self) -> np.ndarray:
-        """Each loss over the unigram loss of its own batch, which removes much of the noise between batches."""
-        return np.array(self.losses) / np.array(self.baselines)
-
-
-def judge(history: History, val_loss: float | None, unigram_loss: float, warmup_steps: int) -> Verdict:
+def judge(history: History, val_loss: float | None, warmup_steps: int) -> Verdict:
     """`val_loss` is None where it is not finite, or where the run was stopped for staying non-finite."""
-    losses, relative = np.array(history.losses), history.relative_losses()
+    losses, relative, unigram = history.losses, history.relative_losses, history.unigram_loss
     if val_loss is None:
         return Verdict("diverged", "the loss or the gradient became non-finite and stayed so")
     ending = slice(-max(len(losses) // 10, 1), None)
@@ -58,29 +38,26 @@ def judge(history: History, val_loss: float | None, unigram_loss: float, warmup_
         return Verdict("diverged", f"it ended at {val_loss:.3g}, above its first loss of {losses[0]:.3g}")
 
     spikes = find_spikes(history)
-    if val_loss < (1 - LEARNED) * unigram_loss or _level(relative[ending]) < 1 - 2 * LEARNED:
+    if val_loss < (1 - LEARNED) * unigram or _level(relative[ending]) < 1 - 5 * LEARNED:
         if spikes:
-            return Verdict("spiky", f"it learned, with {len(spikes)} loss spike(s), the first at step {spikes[0]}")
-        if count := history.skipped["non_finite"] + history.skipped["spike"]:
-            return Verdict("spiky", f"it learned, but {count} step(s) were skipped as spikes or as non-finite")
-        return Verdict(
-            "stable", f"it ended at {val_loss:.3f} against a unigram loss of {unigram_loss:.3f}, with no spike"
-        )
+            return Verdict("spiky", f"it learned, with {len(spikes)} spike(s), the first at step {spikes[0]}")
+        return Verdict("stable", f"it ended at {val_loss:.3f} against a unigram loss of {unigram:.3f}, with no spike")
 
-    if min(map(_level, np.array_split(relative, max(len(relative) // 20, 1)))) < 1 - 5 * LEARNED:
-        return Verdict("diverged", f"it had learned, then fell back to the unigram loss of {unigram_loss:.3f} or worse")
+    if min(_levels(relative)) < 1 - 5 * LEARNED:
+        return Verdict("diverged", f"it had learned, then fell back to the unigram loss of {unigram:.3f} or worse")
     if len(losses) < MIN_STALL_STEPS or len(losses) <= warmup_steps:
         return Verdict(None, "it has not passed the unigram loss, but is too short to be called stalled")
     sixths = [_level(part) for part in np.array_split(relative, 6)]
     if sixths[2] - sixths[5] > LEARNED and not spikes and max(sixths[1:]) <= sixths[0]:
         return Verdict(None, "it has not passed the unigram loss, but was still improving")
-    return Verdict("stalled", f"it ended at {val_loss:.3f}, no better than the unigram loss of {unigram_loss:.3f}")
+    return Verdict("stalled", f"it ended at {val_loss:.3f}, no better than the unigram loss of {unigram:.3f}")
 
 
 def find_spikes(history: History) -> list[int]:
-    """The first step of each loss spike."""
-    losses, relative = np.array(history.losses), history.relative_losses()
+    """The first step of each spike: a loss that jumps, or a step skipped for more than fp16's loss scale."""
+    losses, relative = history.losses, history.relative_losses
     high = losses > BLOWN_UP * losses[0]
+    high[[step - 1 for step, reason in history.skipped.items() if reason != "loss_scale"]] = True
     finite = np.flatnonzero(np.isfinite(relative))
     if len(finite) > SPIKE_WINDOW:
         values = relative[finite]
@@ -89,9 +66,30 @@ def find_spikes(history: History) -> list[int]:
         sigma = 1.4826 * np.median(np.abs(np.diff(before)), axis=1) / math.sqrt(2)
         rise = values[SPIKE_WINDOW:] - np.median(before, axis=1)
         high[finite[SPIKE_WINDOW:]] |= rise > np.maximum(SPIKE_SIGMAS * sigma, SPIKE_RISE)
-    steps = np.flatnonzero(high) + 1
-    return steps[np.diff(steps, prepend=-SPIKE_WINDOW) > SPIKE_WINDOW // 4].tolist()
+    return _episodes(high, gap=SPIKE_WINDOW // 4)
+
+
+def find_troubles(history: History) -> list[int]:
+    """The first step of each spike, and of each climb of the loss that is too slow to be one."""
+    levels = _levels(history.relative_losses)
+    climbed = np.repeat(levels > np.minimum.accumulate(levels) + SPIKE_RISE / 2, LEVEL_STEPS)
+    marked = np.zeros(max(len(history), len(climbed)), bool)
+    marked[: len(climbed)] = climbed
+    for step in find_spikes(history):
+        marked[max(step - 1 - LEVEL_STEPS, 0) : step - 1] = False  # the spike dates a climb more exactly
+        marked[step - 1] = True
+    return _episodes(marked, gap=LEVEL_STEPS)
+
+
+def _episodes(marked: np.ndarray, gap: int) -> list[int]:
+    steps = np.flatnonzero(marked) + 1
+    return steps[np.diff(steps, prepend=-gap) > gap].tolist()
+
+
+def _levels(relative: np.ndarray) -> np.ndarray:
+    starts = range(0, max(len(relative) - LEVEL_STEPS + 1, 1), LEVEL_STEPS)
+    return np.array([_level(relative[start : start + LEVEL_STEPS]) for start in starts])
 
 
 def _level(values: np.ndarray) -> float:
-    return float(np.median(np.nan_to_num(values, nan=math.inf)))
+    return float(np.median(np.where(np.isnan(values), math.inf, values)))

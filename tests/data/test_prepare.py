@@ -91,7 +91,7 @@ def test_tokens_read_across_shards(tmp_path, monkeypatch):
         ("a.jsonl", b'{"title": "a", "body": "b"}\n', r"'title', 'body'.*--text-field"),
         ("a.txt", "one\ncafé\n".encode("cp1252"), r"a.txt, line 2: not valid utf-8.*--encoding"),
         ("a.txt", b"", "no text"),
-        ("a.txt.gz", gzip.compress(b"some text")[:-9], "cut short"),
+        ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-9], "cut short"),
     ],
 )
 def test_bad_files_are_named(tmp_path, name, content, message):

@@ -69,7 +69,7 @@ def test_fp16_halves_its_scale_until_the_gradient_fits(runs, stage):
 def test_the_monitor_looks_at_the_start_at_its_interval_and_after_an_alarm(runs):
     settings = ["train.steps=30", "monitor.every=20", "monitor.first_steps=3"]
     run = runs.train(*settings, patch=partial(poison_gradients, {9}))
-    assert [row["step"] for row in run.metrics() if "layer_grad_norm" in row] == [1, 2, 3, 10, 11, 12, 20, 30]
+    assert [row["step"] for row in run.metrics() if "layer_grad_norm" in row] == [1, 2, 3, 9, 10, 11, 12, 20, 30]
 
 
 def test_a_fallback_kernel_is_reported_with_its_reason(runs):

@@ -13,6 +13,8 @@ from normlab.configs.schema import ModelConfig
 from normlab.configs.storage import read_json
 from normlab.data.tokenizer import Tokenizer, load_tokenizer
 from normlab.model.decoder import Decoder
+from normlab.tools.reporting.runs import REPORT_FILE, REPORT_VERSION
+from normlab.training.run_folder import RunFolder
 from normlab.training.stored_tensors import find_weights
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,9 @@ def load_model(run_or_export: str | Path) -> tuple[Decoder, Tokenizer]:
         return build_model(config, tokenizer.vocab_size, lambda name, _: tensors.pop(name)), tokenizer
     if not path.is_dir():
         raise InputError(f"{path} is not a folder. Give a run's out_dir, or an export.")
+    if (path / REPORT_FILE).is_file() and not RunFolder(path).exists():
+        path = path / (read_json(path / REPORT_FILE, REPORT_VERSION)["best_run"] or "")
+        log.info(f"Using the best run, {path}")
     folder, checkpoint = find_weights(path)
     summary, tokenizer = folder.summary(), load_tokenizer(folder.tokenizer_path)
     if summary["verdict"] in ("stalled", "diverged") or summary["status"] != "finished":

@@ -1,73 +1,106 @@
 """Run folders, read into what a report needs."""
 
-import logging
 import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from normlab.configs.errors import InputError
+from normlab.configs.loading import flatten
 from normlab.configs.schema import RunConfig
-from normlab.configs.storage import Json
+from normlab.configs.storage import Json, read_json
+from normlab.training.history import History
 from normlab.training.run_folder import RunFolder
-from normlab.training.verdict import History
 
-log = logging.getLogger(__name__)
+SWEEP_FILE = "sweep.json"
+SWEEP_VERSION = 1
+REPORT_FILE = "report.json"
+REPORT_VERSION = 1
+RATE, WARMUP, SEED = "optim.lr", "schedule.warmup_steps", "train.seed"
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     name: str
-    folder: RunFolder
+    path: Path
     config: RunConfig
     summary: Json
     history: History
-    monitored: list[Json]  # the rows that have per-layer measures
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> "Run":
-        history, monitored = History(), []
-        for row in folder.metrics():
-            history.add(row)
-            if "layer_grad_norm" in row:
-                monitored.append(row)
-        return cls(name, folder, folder.config(), folder.summary(), history, monitored)
+        summary = folder.summary()
+        history = History(summary.get("unigram_loss") or math.nan, folder.metrics())
+        return cls(name, folder.path, folder.config(), summary, history)
+
+    @cached_property
+    def settings(self) -> Json:
+        """Every setting by its dotted key."""
+        return flatten(self.config.model_dump(mode="json", exclude={"out_dir"}))
+
+    @property
+    def is_done(self) -> bool:
+        return self.summary["status"] in ("finished", "pruned")
 
     @property
     def outcome(self) -> str:
-        return self.summary["verdict"] or (
-            "undecided" if self.summary["status"] == "finished" else self.summary["status"]
-        )
+        return (self.summary["verdict"] or "undecided") if self.is_done else self.summary["status"]
 
-    def layers(self, key: str) -> np.ndarray:
-        """A measure as (monitored step, layer), with NaN where it was not finite."""
-        return np.array([row[key] for row in self.monitored], float).reshape(-1, self.config.model.n_layer)
+    @property
+    def has_learned(self) -> bool:
+        return self.outcome in ("stable", "spiky")
 
-    def figure(self, key: str, step_index: int, layer: int) -> float:
-        return float(self.layers(key)[step_index, layer]) if self.monitored else math.nan
+    @cached_property
+    def initial_loss(self) -> float:
+        """Where even the first loss was not finite, that of a uniform guess."""
+        first = self.history.losses[0] if len(self.history) else math.nan
+        return float(first) if math.isfinite(first) else math.log(self.summary.get("vocab_size", 2))
+
+    @property
+    def score(self) -> float:
+        """The validation loss. A diverged run scores its initial loss, so that it weighs on every mean."""
+        return self.initial_loss if self.outcome == "diverged" else self.summary["val_loss"]
+
+    @property
+    def gain(self) -> float:
+        return self.history.unigram_loss - self.score
 
 
-def find_runs(paths: Sequence[str | Path]) -> list[Run]:
-    """The runs at or below each path."""
+@dataclass
+class Found:
+    runs: list[Run]
+    grid_keys: list[str]
+    not_started: int
+
+
+def find_runs(paths: Sequence[str | Path]) -> Found:
+    """The runs at or below each path. Of a sweep, those of its present grid."""
     folders: dict[Path, RunFolder] = {}
-    for path in map(Path, paths):
-        found = _run_folders(path.expanduser())
-        if not found:
-            raise InputError(f"There is no run in {path}. Give a run's out_dir, or a folder of runs.")
-        folders |= {folder.path.resolve(): folder for folder in found}
+    keys: list[str] = []
+    for path in (Path(path).expanduser() for path in paths):
+        below = _folders_below(path, keys)
+        if not any(folder.exists() for folder in below):
+            raise InputError(f"There is no run in {path}. Give a run's out_dir, a sweep, or a folder of runs.")
+        folders |= {folder.path.resolve(): folder for folder in below}
     root = os.path.commonpath([path.parent for path in folders])
-    return [Run.read(folder, str(path.relative_to(root))) for path, folder in folders.items()]
+    runs = [
+        Run.read(folder, str(path.relative_to(root))) for path, folder in folders.items() if folder.config_path.exists()
+    ]
+    return Found(runs, list(dict.fromkeys(keys)), len(folders) - len(runs))
 
 
-def _run_folders(path: Path) -> list[RunFolder]:
+def _folders_below(path: Path, keys: list[str]) -> list[RunFolder]:
     found = []
-    for parent, children, _ in os.walk(path):
-        folder = RunFolder(Path(parent))
-        if folder.exists():
-            found.append(folder)
-            children.clear()
+    for parent, children, files in os.walk(path):
         children.sort()
+        if SWEEP_FILE in files:
+            sweep = read_json(Path(parent, SWEEP_FILE), SWEEP_VERSION)
+            found += [RunFolder(Path(parent, name)) for name in sweep["runs"]]
+            keys += sweep["keys"]
+            children.clear()
+        elif RunFolder(Path(parent)).exists():
+            found.append(RunFolder(Path(parent)))
+            children.clear()
     return found

@@ -1,0 +1,62 @@
+"""One look for every figure: colours that colour-blind readers tell apart, and never colour alone."""
+
+import io
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+# Okabe and Ito's palette, less its yellow, which is faint on white.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+MARKERS = "osD^vPX*<>ph"
+DASHES = ["-", "--", "-.", ":"]
+
+matplotlib.rcParams.update(
+    {
+        "font.size": 9,
+        "axes.titlesize": 9,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "legend.frameon": False,
+        "text.parse_math": False,  # a name with $ in it stays text
+        "svg.fonttype": "none",
+        "svg.hashsalt": "normlab",  # the same runs give the same bytes
+    }
+)
+
+
+def panel(title: str, height: float = 3.2, **labels: Any) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(4.4, height), layout="constrained")
+    figure.suptitle(textwrap.fill(title, 58), fontsize=9)
+    axes = figure.subplots()
+    axes.set(**labels)
+    return figure, axes
+
+
+def style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % 7], "marker": MARKERS[index % 12], "linestyle": DASHES[index % 4], "markersize": 4}
+
+
+def legend(figure: Figure, lines: list[Any], labels: Iterable[str]) -> None:
+    """Below the axes, in room of its own."""
+    texts = [textwrap.fill(label, 56) for label in labels]
+    columns = max(1, min(len(texts), 56 // (max(map(len, texts), default=0) + 8)))
+    figure.set_figheight(figure.get_figheight() + 0.19 * sum(text.count("\n") + 1 for text in texts) / columns)
+    figure.legend(lines, texts, loc="outside lower center", ncols=columns, handlelength=2.6, columnspacing=1.2)
+
+
+def plain_log_ticks(axis: Any) -> None:
+    low, high = sorted(axis.get_view_interval())
+    steps = (1,) if high > 300 * low else (1, 2, 5) if high > 4 * low else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
+    axis.set_major_locator(LogLocator(subs=steps))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def as_svg(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+    return file.getvalue()

@@ -1,0 +1,125 @@
+"""Writing the report: a page, JSON, CSV, figures, and the best run's config."""
+
+import base64
+import dataclasses
+import os
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from normlab.configs.parsing import to_yaml
+from normlab.configs.storage import Json, write_atomically, write_json
+from normlab.tools.reporting import figures, tables
+from normlab.tools.reporting.arms import Arm, Contest, settings_of
+from normlab.tools.reporting.findings import Findings, conclude, title_of
+from normlab.tools.reporting.runs import REPORT_FILE, REPORT_VERSION, SWEEP_FILE, Run, find_runs
+from normlab.training.post_mortem import describe
+
+TERMINAL_RUNS = 32  # a longer table is left to the page
+_FIGURE_NAME = re.compile(r"(stability|rate|curves|grad_norm|residual_rms)-\d{3,}\.svg")
+
+
+def write_report(paths: Sequence[str | Path], out: Path) -> str:
+    """Returns what the terminal shows."""
+    findings = conclude(find_runs(paths))
+    (out / "figures").mkdir(parents=True, exist_ok=True)
+    write_json(out / REPORT_FILE, _as_json(findings, out), REPORT_VERSION)
+    write_atomically(out / "report.csv", tables.runs_csv(findings))
+    if findings.best and (out / SWEEP_FILE).is_file():
+        write_atomically(out / "best.yaml", _best_config(findings.best, out))
+    write_atomically(out / "report.html", _as_page(findings, _write_figures(findings, out / "figures")))
+    return _as_text(findings, out)
+
+
+def _write_figures(findings: Findings, folder: Path) -> list[Json]:
+    for stale in filter(lambda path: _FIGURE_NAME.fullmatch(path.name), list(folder.iterdir())):
+        stale.unlink()
+    counts: Counter[str] = Counter()
+    written = []
+    for picture in figures.draw_all(findings):
+        counts[picture.kind] += 1
+        name = f"{picture.kind}-{counts[picture.kind]:03d}.svg"
+        (folder / name).write_bytes(picture.svg)
+        data = base64.b64encode(picture.svg).decode()
+        written.append({"kind": picture.kind, "title": picture.title, "file": f"figures/{name}", "data": data})
+    return written
+
+
+def _as_json(findings: Findings, out: Path) -> Json:
+    def contest_entry(contest: Contest) -> Json:
+        gaps = {arm: dataclasses.asdict(gap) for arm, gap in contest.differences.items()}
+        return {
+            "title": title_of(contest),
+            "warmup_steps": contest.leader.warmup,
+            "arms": [tables.arm_figures(arm, findings) | {"behind_leader": gaps.get(arm)} for arm in contest.arms],
+            "winner": contest.winner.settings if contest.winner else None,
+            "by_conditions": [contest_entry(part) for part in contest.by_conditions],
+        }
+
+    def run_entry(run: Run) -> Json:
+        return {
+            "dir": str(run.path.resolve()),
+            "settings": settings_of(run, findings.keys),
+            "seed": run.config.train.seed,
+            **{key: run.summary.get(key) for key in ("status", "verdict", "val_loss", "post_mortem")},
+            "score": run.score if run.is_done else None,
+        }
+
+    best = findings.best and min(findings.best.best_runs, key=lambda run: run.score)
+    return {
+        "answer": findings.answer,
+        "warnings": findings.warnings,
+        "best_run": os.path.relpath(best.path, out) if best else None,
+        "contests": [contest_entry(contest) for contest in findings.contests],
+        "runs": [run_entry(run) for run in findings.runs],
+    }
+
+
+def _best_config(arm: Arm, out: Path) -> str:
+    settings = arm.example.config.model_dump(mode="json") | {"out_dir": str((out / "best").resolve())}
+    return "# The arm and rate with the lowest mean loss. report.html says whether its lead is clear.\n" + to_yaml(
+        settings
+    )
+
+
+def _autopsies(findings: Findings) -> list[tuple[Run, list[str]]]:
+    found = []
+    for run in findings.runs:
+        if run.summary.get("post_mortem"):
+            reason = run.summary["verdict_reason"]
+            found.append((run, [f"{reason[0].upper()}{reason[1:]}.", *describe(run.summary["post_mortem"])]))
+        elif run.summary.get("error"):
+            found.append((run, [run.summary["error"]]))
+    return found
+
+
+def _as_page(findings: Findings, pictures: list[Json]) -> str:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
+        findings=findings,
+        outcomes=Counter(run.outcome for run in findings.runs),
+        contests=[(title_of(contest), tables.arms_table(contest, findings)) for contest in findings.contests],
+        pictures=pictures,
+        max_heatmaps=figures.MAX_HEATMAP_ARMS,
+        autopsies=_autopsies(findings),
+        runs=tables.runs_table(findings.runs),
+        runs_footnote=tables.RUNS_FOOTNOTE,
+    )
+
+
+def _as_text(findings: Findings, out: Path) -> str:
+    def paragraph(text: str) -> str:
+        return textwrap.fill(text, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+
+    parts = []
+    if len(findings.runs) <= TERMINAL_RUNS:
+        parts.append(f"{tables.runs_table(findings.runs).as_text()}\n{tables.RUNS_FOOTNOTE}")
+    failures = [paragraph(f"{run.name} ({run.outcome}): {' '.join(lines)}") for run, lines in _autopsies(findings)]
+    parts += failures[:2] + [f"The report has {len(failures) - 2} more post-mortem(s)."] * (len(failures) > 2)
+    parts += [f"{title_of(each)}\n{tables.arms_table(each, findings).as_text()}" for each in findings.contests]
+    parts += map(paragraph, [*findings.answer, *(f"Note: {warning}" for warning in findings.warnings)])
+    return "\n\n".join(["", *parts, f"Report: {out / 'report.html'}\nFigures: {out / 'figures'}"])[1:]

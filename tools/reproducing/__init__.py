@@ -1,0 +1,1 @@
+"""Published claims about norm placement, measured again."""

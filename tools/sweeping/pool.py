@@ -1,0 +1,129 @@
+"""Runs packed onto the free cores or GPUs, each in processes of its own."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from normlab.configs.command import run_command
+from normlab.configs.cores import usable_cores
+from normlab.configs.errors import EXIT_DIVERGED, EXIT_RESUMABLE, InputError
+from normlab.configs.schema import RunConfig
+from normlab.training.launch import Launch
+from normlab.training.runner import run
+
+LOG_FILE = "train.log"
+SAVE_TIME_S = 25  # what runs get to save in, once the sweep is stopped
+
+
+@dataclass
+class Attempt:
+    config: RunConfig
+    processes: list[Any]
+    started: float
+    status: int = 0  # of the first rank to fail; negative for a signal
+    seconds: float = 0.0
+
+
+class Pool:
+    def __init__(self, ranks: int, jobs: int | None = None) -> None:
+        self.ranks, self.gpus = ranks, _visible_gpus()
+        if self.gpus and ranks > len(self.gpus):
+            raise InputError(f"The study wants {ranks} ranks a run, and {len(self.gpus)} GPU(s) are visible.")
+        self.slots = jobs or max((len(self.gpus) or usable_cores()) // ranks, 1)
+        # Forking after the imports saves each run several seconds, but CUDA does not survive a fork.
+        self._context: Any = multiprocessing.get_context("spawn" if self.gpus else "forkserver")
+        self._context.set_forkserver_preload(["deepspeed", "torch._dynamo", "normlab.training.loop", __name__])
+        if not self.gpus:
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+    def run_all(self, configs: Sequence[RunConfig]) -> Iterator[Attempt]:
+        """Yields each run as it ends."""
+        waiting = list(reversed(configs))
+        threads = max(usable_cores() // (max(min(self.slots, len(configs)), 1) * self.ranks), 1)
+        running: dict[int, Attempt] = {}
+        with tempfile.TemporaryDirectory() as meetings:
+            try:
+                while waiting or running:
+                    for slot in range(self.slots):
+                        if waiting and slot not in running:
+                            meeting = str(Path(meetings, str(len(waiting))))
+                            running[slot] = self._start(waiting.pop(), slot, threads, meeting)
+                    wait([p.sentinel for each in running.values() for p in each.processes if p.exitcode is None], 1)
+                    for slot in [slot for slot, attempt in running.items() if _has_ended(attempt)]:
+                        yield running.pop(slot)
+            finally:
+                _stop([process for attempt in running.values() for process in attempt.processes])
+
+    def _start(self, config: RunConfig, slot: int, threads: int, meeting: str) -> Attempt:
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+        if self.gpus:
+            mine = [self.gpus[(slot * self.ranks + rank) % len(self.gpus)] for rank in range(self.ranks)]
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
+        Path(config.out_dir).mkdir(parents=True, exist_ok=True)
+        launches = [Launch(rank, self.ranks, rank, meeting) for rank in range(self.ranks)]
+        processes = [self._context.Process(target=_rank, args=(config, each, environment)) for each in launches]
+        for process in processes:
+            process.start()
+        return Attempt(config, processes, time.monotonic())
+
+
+def _visible_gpus() -> list[str]:
+    if not shutil.which("nvidia-smi") or os.environ.get("DS_ACCELERATOR") == "cpu":
+        return []
+    import torch
+
+    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def _has_ended(attempt: Attempt) -> bool:
+    statuses = [process.exitcode for process in attempt.processes]
+    failures = [status for status in statuses if status not in (None, 0, EXIT_DIVERGED, EXIT_RESUMABLE)]
+    if failures:
+        _stop(attempt.processes, patience=0)  # the other ranks would wait for this one
+    elif None in statuses:
+        return False
+    attempt.status, attempt.seconds = (failures or statuses)[0], time.monotonic() - attempt.started
+    return True
+
+
+def _stop(processes: list[Any], patience: float = SAVE_TIME_S) -> None:
+    deadline = time.monotonic() + patience
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+        process.kill()
+        process.join()
+
+
+def _rank(config: RunConfig, launch: Launch, environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+    with Path(config.out_dir, LOG_FILE).open("ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    threading.Thread(target=_end_with_the_sweep, daemon=True).start()
+
+    def train(_: object) -> int:
+        with launch.speaking_once():
+            return run(config, launch)
+
+    sys.exit(run_command(train))
+
+
+def _end_with_the_sweep() -> None:
+    """Even a sweep that is killed outright leaves no run behind to hold its folder."""
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    os.kill(os.getpid(), signal.SIGKILL)
