@@ -4,19 +4,14 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 QUICKSTART := runs/quickstart
-PLACEMENTS := pre_rmsnorm post_ln sandwich peri_ln
 
 .PHONY: run test lint docs setup
 
 run: .venv/.installed
-	@for name in $(PLACEMENTS); do \
-	    $(BIN)/deepspeed --quiet --num_gpus 1 train.py --config configs/$$name.yaml out_dir=$(QUICKSTART)/$$name \
-	        || [ $$? -eq 3 ] || exit 1; \
-	done
-	@$(BIN)/normlab compare $(addprefix $(QUICKSTART)/,$(PLACEMENTS)) --out $(QUICKSTART)
-	@$(BIN)/normlab export $(QUICKSTART)/peri_ln --out $(QUICKSTART)/export
+	@$(BIN)/normlab sweep --config quickstart --out $(QUICKSTART)
+	@echo; $(BIN)/normlab export $(QUICKSTART) --out $(QUICKSTART)/export
 	@$(BIN)/normlab generate $(QUICKSTART)/export --prompt "def " --max-new-tokens 60
-	@echo; echo "Next: .venv/bin/tensorboard --logdir $(QUICKSTART)"
+	@echo; echo "Next: open $(QUICKSTART)/report.html, and run .venv/bin/tensorboard --logdir $(QUICKSTART)"
 
 test: lint
 	$(BIN)/pytest -n 2 -q

@@ -4,7 +4,7 @@ base:
   model: {d_model: 32, n_head: 2, seq_len: 32}
   data: {vocab_size: 512}
   optim: {lr: 1.0e-2}
-  train: {steps: 120, eval_every: 0, eval_tokens: 16384}
+  train: {steps: 128, eval_every: 0, eval_tokens: 16384}
   checkpoint: {every: 0}
 grid:
   model.placement: [pre, post, sandwich, peri]

@@ -18,6 +18,7 @@ from normlab.data.batches import Batches
 from normlab.data.cache import open_corpus
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
+from normlab.training.engine import Engine
 from normlab.training.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
@@ -98,6 +99,17 @@ class Runs:
         statuses = wait_for(start_ranks(["train", *self.arguments(*overrides, name=name)], ranks, patch))
         assert statuses == [status] * ranks
         return RunFolder(self.folder / name)
+
+
+def spoil_steps(steps, factor=math.nan):
+    """A patch: at each of `steps` the last rank's gradient is multiplied by `factor`, and the loss is not."""
+    backward, calls = Engine.backward, iter(range(1, 10**6))
+
+    def spoiled(self, loss):
+        is_last_rank = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+        backward(self, loss * factor if next(calls) in steps and is_last_rank else loss)
+
+    Engine.backward = spoiled
 
 
 def column(run, key):

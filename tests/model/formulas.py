@@ -25,14 +25,20 @@ def reference_logits(config, weights, tokens):
         return torch.cat([turned.real, turned.imag], -1)
 
     def attention(x, name):
-        q, k, v = (linear(x, f"{name}.{part}").split(size, -1) for part in ("query", "key", "value"))
+        q, k, v = (linear(x, f"{name}.{part}") for part in ("query", "key", "value"))
+        if config.qk_norm == "full":
+            q, k = norm(q, f"{name}.query_norm"), norm(k, f"{name}.key_norm")
+        q, k, v = (each.split(size, -1) for each in (q, k, v))
         heads = []
         for head, query in enumerate(q):
             key, value = k[head * len(k) // len(q)], v[head * len(k) // len(q)]
+            if config.qk_norm == "head":
+                query, key = norm(query, f"{name}.query_norm"), norm(key, f"{name}.key_norm")
             if config.position == "rope":
                 query, key = rope(query), rope(key)
             scores = (query @ key.mT / math.sqrt(size)).exp().tril()
-            heads.append(scores / scores.sum(-1, keepdim=True) @ value)
+            gain = w[f"{name}.head_gain"][head] if config.placement == "normformer" else 1
+            heads.append(gain * scores / scores.sum(-1, keepdim=True) @ value)
         return linear(torch.cat(heads, -1), f"{name}.out")
 
     def mlp(x, name):
@@ -44,7 +50,7 @@ def reference_logits(config, weights, tokens):
             h = {"gelu": h * (1 + torch.erf(h / math.sqrt(2))) / 2, "relu": h * (h > 0), "relu2": h * h * (h > 0)}[
                 config.mlp
             ]
-        return linear(h, f"{name}.down")
+        return linear(norm(h, f"{name}.hidden_norm") if config.placement == "normformer" else h, f"{name}.down")
 
     def sublayer(x, layer, kind):
         name = f"blocks.{layer - 1}.{kind}"
@@ -62,14 +68,35 @@ def reference_logits(config, weights, tokens):
                 return x + f(n(x, "input"))
             case "sandwich" | "peri":
                 return x + n(f(n(x, "input")), "output")
+            case "output":
+                return x + n(f(x), "output")
+            case "deepnorm":
+                return n((2 * depth) ** 0.25 * x + f(x), "sum")
+            case "normformer":
+                return x + (n(f(n(x, "input")), "output") if kind == "attention" else f(n(x, "input")))
+            case "mix":
+                return n(x + f(x), "sum") if layer <= depth // 4 else x + f(n(x, "input"))
+            case "scaled":
+                return x + f(n(x, "input") / math.sqrt(layer))
+            case "rezero":
+                return x + w[f"blocks.{layer - 1}.residual_gain"] * f(x)
+            case "tfixup":
+                return x + f(x)
+            case "plain":
+                return f(x)
+            case "anchored":  # the row that docs/placements.md adds
+                return n(2 * depth * x + f(n(x, "input")), "sum")
 
     x = w["embed.weight"][tokens]
     if config.position == "learned":
         x = x + w["positions.weight"][:length]
+    if config.placement == "tfixup":
+        x = x * math.sqrt(width)
     if config.placement == "peri" if config.embed_norm is None else config.embed_norm:
         x = norm(x, "embed_norm")
     for layer in range(1, depth + 1):
         x = sublayer(sublayer(x, layer, "attention"), layer, "mlp")
-    if config.placement != "post":
+    if config.placement not in ("post", "deepnorm", "rezero", "tfixup", "plain", "anchored"):
         x = norm(x, "final_norm")
-    return x @ w["embed.weight" if config.tie_embeddings else "head.weight"].T
+    logits = x @ w["embed.weight" if config.tie_embeddings else "head.weight"].T
+    return config.logit_softcap * torch.tanh(logits / config.logit_softcap) if config.logit_softcap else logits

@@ -4,12 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from normlab.configs.parsing import parse_value
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import ModelConfig
 from normlab.model.attention import rotation_at
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
 from tests.model.formulas import reference_logits
+from tests.support import ROOT
 
 SHAPE = {"n_layer": 4, "n_head": 4, "d_model": 16, "seq_len": 9}
 TOKENS = torch.randint(23, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -26,6 +28,8 @@ options = st.fixed_dictionaries(
         "embed_norm": st.sampled_from([None, True, False]),
         "norm_eps": st.sampled_from([1e-5, 0.1]),
         "rope_theta": st.sampled_from([1e4, 50.0]),
+        "qk_norm": st.sampled_from(["none", "head", "full"]),
+        "logit_softcap": st.sampled_from([None, 0.5]),
     }
 )
 
@@ -35,13 +39,13 @@ def shaken(**settings):
     torch.manual_seed(0)
     model = Decoder(ModelConfig(**SHAPE | settings), 23).double().eval()
     for parameter in model.parameters():
-        parameter.data.normal_(0.8 if parameter.dim() < 2 else 0, 0.1)
+        parameter.data.normal_(0.8 if parameter.dim() < 2 else 0, 0.2)
     return model
 
 
 def assert_equals_formula(model):
     expected = reference_logits(model.config, dict(model.named_parameters()), TOKENS)
-    torch.testing.assert_close(model(TOKENS), expected, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(model(TOKENS), expected, atol=1e-5 * expected.abs().max().item(), rtol=0)
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -101,6 +105,9 @@ def initial_weights(seed=0, **settings):
         ({"init": "gpt2"}, {"embed": 0.02, "query": 0.02, "out": 0.02 / 4, "down": 0.02 / 4, "head": 0.02}),
         ({"init": "xavier"}, {"embed": 128**-0.5, "query": 128**-0.5, "out": 128**-0.5, "up": (2 / 512) ** 0.5}),
         ({"embed_std": 1.0}, {"embed": 1.0, "head": 0.02}),
+        ({"zero_init_outputs": True}, {"out": 0, "down": 0, "value": 0.02}),
+        ({"placement": "deepnorm"}, {"key": 128**-0.5, "value": 128**-0.5 / 64**0.25, "down": 1 / 16 / 64**0.25}),
+        ({"placement": "tfixup"}, {"embed": 128**-0.5 / 72**0.25, "query": 128**-0.5, "up": 1 / 16 / 72**0.25}),
     ],
 )
 def test_initial_scales(settings, stds):
@@ -118,3 +125,19 @@ def test_placements_start_from_the_same_draws_and_seeds_do_not():
     assert len({weights[name].flatten()[0].item() for weights in (post, reseeded) for name in matrices}) == 2 * len(
         matrices
     )
+
+
+def test_the_manuals_own_placement_equals_its_formula_and_trains(runs, tiny):
+    example = (ROOT / "docs/placements.md").read_text().split("```yaml\n")[1].split("```")[0]
+    assert_equals_formula(shaken(**parse_value(example, "the manual")["model"]))
+    runs.config = runs.folder / "own.yaml"
+    runs.config.write_text(f"extends: {tiny}\n{example}")
+    run = runs.train("train.zero_stage=3", ranks=2)
+    assert run.config().model.placement == "anchored"
+    assert run.summary()["val_loss"] < run.summary()["initial_loss"] - 0.2
+
+
+@pytest.mark.parametrize("placement", ["sandwich", "peri", "output", "normformer", "rezero", "plain"])
+def test_zero_outputs_are_refused_where_they_make_no_sense(placement):
+    with pytest.raises(ValueError, match="makes no sense"):
+        ModelConfig(placement=placement, zero_init_outputs=True)

@@ -1,7 +1,5 @@
 """Non-finite steps, and what a run says about itself."""
 
-import math
-import os
 import sys
 from functools import partial
 
@@ -9,26 +7,24 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from normlab.training.engine import Engine
-from tests.support import BIN, ROOT, assert_same_tensors, column, free_port, shell, stored_tensors, strict_json
-
-
-def poison_gradients(steps):
-    """The last rank gets a NaN gradient, with a finite loss, at each of `steps`."""
-    backward, calls = Engine.backward, iter(range(1, 10**6))
-
-    def poisoned(self, loss):
-        is_last_rank = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
-        backward(self, loss * math.nan if next(calls) in steps and is_last_rank else loss)
-
-    Engine.backward = poisoned
+from tests.support import (
+    BIN,
+    ROOT,
+    assert_same_tensors,
+    column,
+    free_port,
+    shell,
+    spoil_steps,
+    stored_tensors,
+    strict_json,
+)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_a_nan_gradient_leaves_weights_and_moments_untouched(runs, stage):
     settings = [f"train.zero_stage={stage}", "schedule.name=constant"]
-    run = runs.train(*settings, "train.steps=4", ranks=2, patch=partial(poison_gradients, {1, 4}))
-    before = runs.train(*settings, "train.steps=3", ranks=2, patch=partial(poison_gradients, {1}))
+    run = runs.train(*settings, "train.steps=4", ranks=2, patch=partial(spoil_steps, {1, 4}))
+    before = runs.train(*settings, "train.steps=3", ranks=2, patch=partial(spoil_steps, {1}))
     assert [row.get("skipped") for row in run.metrics()] == ["non_finite", None, None, "non_finite"]
     assert_same_tensors(stored_tensors(run), stored_tensors(before))
     assert all(tensor.isfinite().all() for tensor in stored_tensors(run).values())
@@ -37,7 +33,7 @@ def test_a_nan_gradient_leaves_weights_and_moments_untouched(runs, stage):
 
 @pytest.mark.parametrize("stage", [0, 3])
 def test_staying_non_finite_stops_every_rank(runs, stage):
-    poison = partial(poison_gradients, range(4, 100))
+    poison = partial(spoil_steps, range(4, 100))
     run = runs.train(
         f"train.zero_stage={stage}", "train.steps=50", "checkpoint.every=1", ranks=2, patch=poison, status=3
     )
@@ -68,7 +64,7 @@ def test_fp16_halves_its_scale_until_the_gradient_fits(runs, stage):
 
 def test_the_monitor_looks_at_the_start_at_its_interval_and_after_an_alarm(runs):
     settings = ["train.steps=30", "monitor.every=20", "monitor.first_steps=3"]
-    run = runs.train(*settings, patch=partial(poison_gradients, {9}))
+    run = runs.train(*settings, patch=partial(spoil_steps, {9}))
     assert [row["step"] for row in run.metrics() if "layer_grad_norm" in row] == [1, 2, 3, 9, 10, 11, 12, 20, 30]
 
 

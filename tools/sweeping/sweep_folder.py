@@ -47,7 +47,8 @@ def unfinished(configs: list[RunConfig]) -> list[RunConfig]:
     return [config for config in configs if not RunFolder(Path(config.out_dir)).is_done()]
 
 
-def run_sweep(study: Study, out: Path, jobs: int | None = None) -> None:
+def run_sweep(study: Study, out: Path, jobs: int | None = None) -> list[RunConfig]:
+    """Returns each cell's config, with its out_dir."""
     if RunFolder(out).exists():
         raise InputError(f"{out} is a run folder. Give the sweep a folder of its own.")
     pool, configs = Pool(study.ranks, jobs), place_runs(study, out)
@@ -64,6 +65,7 @@ def run_sweep(study: Study, out: Path, jobs: int | None = None) -> None:
                     bar.update()
         finally:
             signal.signal(signal.SIGTERM, previous)
+    return configs
 
 
 def _settle(attempt: Attempt) -> str:

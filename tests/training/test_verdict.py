@@ -1,0 +1,92 @@
+"""Verdicts and post-mortems on real failures, and the rule on curves of known shape."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from normlab.training.history import History
+from normlab.training.step import Stepper
+from normlab.training.verdict import judge
+from tests.support import column
+
+DEEP_POST = ["model.placement=post", "model.n_layer=10", "optim.lr=0.03", "monitor.every=10", "train.steps=300"]
+
+
+def scale_weights_at(step, name, factor, until=None):
+    """A real fault in the weights, which may be undone again."""
+    take = Stepper.take
+
+    def take_with_the_fault(self, now):
+        with torch.no_grad():
+            self.engine.model.get_parameter(name).mul_({step: factor, until: 1 / factor}.get(now, 1))
+        return take(self, now)
+
+    Stepper.take = take_with_the_fault
+
+
+def test_post_ln_stalls_by_collapse_and_is_pruned(runs):
+    summary = runs.train(*DEEP_POST, "train.prune=true").summary()
+    assert (summary["status"], summary["verdict"]) == ("pruned", "stalled")
+    assert summary["steps"] <= 150
+    assert summary["val_loss"] == pytest.approx(summary["unigram_loss"], abs=0.05)
+    assert summary["post_mortem"]["step"] <= 10
+    assert any("collapsed onto one vector" in line for line in summary["post_mortem"]["timeline"])
+    assert "schedule.warmup_steps=100" in summary["post_mortem"]["advice"]
+
+
+def test_a_slow_starter_is_not_pruned(runs):
+    slow = ["model.n_layer=1", "model.init=gpt2", "optim.name=sgd", "optim.lr=0.004", "schedule.name=constant"]
+    run = runs.train(*slow, "train.steps=300", "train.prune=true")
+    assert np.mean(column(run, "loss")[90:110]) > run.summary()["unigram_loss"]
+    assert (run.summary()["status"], run.summary()["verdict"]) == ("finished", "stable")
+
+
+def test_a_finite_blow_up(runs):
+    summary = runs.train("optim.name=sgd", "optim.lr=30", "optim.clip=0", "train.steps=40", status=3).summary()
+    assert (summary["verdict"], summary["post_mortem"]["step"]) == ("diverged", 1)
+    assert summary["val_loss"] > summary["initial_loss"]
+    assert "optim.clip=1" in summary["post_mortem"]["advice"]
+
+
+def test_fp16_overflow_names_its_step_and_block_and_keeps_a_healthy_checkpoint(runs):
+    fault = partial(scale_weights_at, 12, "blocks.1.mlp.branch.down.weight", 1e6)
+    settings = ["train.steps=30", "checkpoint.every=5", "checkpoint.keep=1"]
+    run = runs.train(*settings, "train.precision=fp16", patch=fault, status=3)
+    found = run.summary()["post_mortem"]
+    assert (found["step"], found["layer"], found["signal"]) == (12, 1, "overflow")
+    assert found["advice"][0].startswith("train.precision=bf16")
+    assert run.checkpoint_steps() == [found["healthy_checkpoint"]] == [10]
+
+
+def test_a_spike_that_recovers(runs):
+    fault = partial(scale_weights_at, 70, "blocks.2.attention.branch.out.weight", 100, until=73)
+    run = runs.train("train.steps=110", "checkpoint.every=20", "checkpoint.keep=1", patch=fault)
+    found = run.summary()["post_mortem"]
+    assert (run.summary()["verdict"], found["step"], found["layer"]) == ("spiky", 70, 2)
+    assert run.checkpoint_steps() == [60, 110]
+
+
+@pytest.mark.parametrize(
+    ("settings", "verdict"),
+    [
+        (["train.steps=3", "optim.lr=1e-3"], None),
+        (["train.steps=25"], "stable"),
+        (["train.steps=200", "train.batch_size=1", "model.n_layer=1"], "stable"),
+    ],
+)
+def test_healthy_runs_short_and_noisy(runs, settings, verdict):
+    summary = runs.train(*settings).summary()
+    assert (summary["verdict"], summary["post_mortem"]) == (verdict, None)
+
+
+@given(st.integers(100, 2000), st.floats(0, 0.1), st.integers(0, 99), st.sampled_from([(2, "stable"), (4, "stalled")]))
+def test_noise_alone_never_changes_a_verdict(steps, noise, seed, outcome):
+    floor, expected = outcome
+    curve = floor + (6 - floor) * np.exp(-30 * np.arange(steps) / steps)
+    losses = curve + noise * np.random.default_rng(seed).normal(size=steps)
+    history = History(4.0, ({"step": step, "loss": loss} for step, loss in enumerate(losses, 1)))
+    assert judge(history, floor, 0).name == expected
