@@ -18,6 +18,7 @@ from normlab.data.batches import Batches
 from normlab.data.cache import open_corpus
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
+from normlab.tools.sweeping.pool import SLOW_IMPORTS
 from normlab.training.engine import Engine
 from normlab.training.run_folder import RunFolder
 
@@ -33,7 +34,7 @@ TINY = {
 }
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["deepspeed", "torch._dynamo", "normlab.training.loop", "tests.support"])
+_forks.set_forkserver_preload([*SLOW_IMPORTS, "tests.support"])
 
 
 def sentences(rng, count):

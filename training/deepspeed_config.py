@@ -28,7 +28,6 @@ def build_deepspeed_config(config: RunConfig, setup: Setup, micro_batch_size: in
         "train_micro_batch_size_per_gpu": micro_batch_size,
         "gradient_clipping": 0.0,  # DeepSpeed's default is 1; optimizers.Gate does the clipping
         "zero_optimization": zero,
-        "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "timers": {"throughput": {"enabled": False}},  # it syncs the device on every micro-batch
     }

@@ -55,6 +55,7 @@ class Engine:
                 block.forward = torch.compile(block.forward, dynamic=False)
 
         self.optimizer = build_optimizer(config.optim, self.model.parameters())
+        deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS.append(type(self.optimizer))
         objective = Objective(self.model, DTYPES[setup.precision], config.optim.z_loss)
         self.deepspeed, *_ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=settings)
         if group.world_size == 1 and setup.zero_stage == 0:

@@ -29,8 +29,8 @@ class Group:
         os.environ.setdefault("DS_ACCELERATOR", device.type)
         import deepspeed
 
-        # This extension takes 40 s and a C++ compiler to build, and changes no result.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # DeepSpeed would probe every op, only to build a shared-memory extension: 40 s and a C++ compiler, for nothing.
+        deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         if not dist.is_initialized():
             backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
             # A lone rank needs no port, so any number of them can run side by side.

@@ -22,6 +22,7 @@ from normlab.training.launch import Launch
 from normlab.training.runner import run
 
 LOG_FILE = "train.log"
+SLOW_IMPORTS = ("deepspeed.runtime.zero.muon.muon_optimizer", "normlab.training.loop")  # ZeRO imports the first
 SAVE_TIME_S = 25  # what runs get to save in, once the sweep is stopped
 
 
@@ -42,7 +43,7 @@ class Pool:
         self.slots = jobs or max((len(self.gpus) or usable_cores()) // ranks, 1)
         # Forking after the imports saves each run several seconds, but CUDA does not survive a fork.
         self._context: Any = multiprocessing.get_context("spawn" if self.gpus else "forkserver")
-        self._context.set_forkserver_preload(["deepspeed", "torch._dynamo", "normlab.training.loop", __name__])
+        self._context.set_forkserver_preload([*SLOW_IMPORTS, __name__])
         if not self.gpus:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
