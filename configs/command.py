@@ -1,15 +1,18 @@
 """What every command does alike: arguments, messages and the exit status."""
 
 import argparse
+import errno
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from normlab.configs.errors import EXIT_BAD_INPUT, EXIT_RESUMABLE, InputError
+from normlab.configs.errors import EXIT_BAD_INPUT, EXIT_RESUMABLE, InputError, Interruption
 
 Main = Callable[[Sequence[str] | None], int]
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Parser(argparse.ArgumentParser):
@@ -62,14 +65,20 @@ class _AboveProgressBars(logging.Handler):
         self._warnings: set[str] = set()  # every cell of a study can raise the same one
 
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
         if record.levelno >= logging.WARNING:
             if record.getMessage() in self._warnings:
                 return
             self._warnings.add(record.getMessage())
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        say(prefix + record.getMessage())
+
+
+def say(line: str) -> None:
+    """Ctrl-C also ends a `tee` that reads this output, and that must not keep a run from saving."""
+    from tqdm import tqdm
+
+    with suppress(OSError):
+        tqdm.write(line, file=sys.stderr)
 
 
 def progress_bar(description: str, **options: Any) -> Any:
@@ -87,12 +96,18 @@ def run_command(main: Main, argv: Sequence[str] | None = None) -> int:
     try:
         return main(argv)
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
+    except Interruption as error:
+        say(f"error: {error}")
+        return EXIT_RESUMABLE
     except OSError as error:
+        if error.errno in NO_ROOM:
+            say(f"error: {error.filename or 'The disk'}: {error.strerror}. Free some space and run the same command.")
+            return EXIT_RESUMABLE
         if error.filename is None:
             raise
-        print(f"error: {error.filename}: {error.strerror}. Check the path and its permissions.", file=sys.stderr)
+        say(f"error: {error.filename}: {error.strerror}. Check the path and its permissions.")
     except KeyboardInterrupt:
-        print("Interrupted. Run the same command to go on.", file=sys.stderr)
+        say("Interrupted. Run the same command to go on.")
         return EXIT_RESUMABLE
     return EXIT_BAD_INPUT

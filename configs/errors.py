@@ -12,6 +12,14 @@ class InputError(Exception):
     """Something that the user can mend. The message names the cause and the cure."""
 
 
+class NewerFormat(InputError):
+    """A stored file that a later normlab wrote."""
+
+
+class Interruption(Exception):
+    """The work was cut short from outside, and the same command goes on with it."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The nearest of `known` as a question, or all of them when none is near."""
     choices = list(known)

@@ -149,9 +149,11 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     source: Text | Annotated[list[Text], Field(min_length=1)] = "builtin"
-    """`builtin`, a file, a folder, a glob or a list of them, or a prepared folder. Relative to the working folder."""
+    """`builtin`, a file, folder, glob or `hf://datasets/ORG/NAME`, or a list. Relative to the working folder."""
+    weights: list[Positive] | None = None
+    """Each source's share of the batches. null: by size."""
     tokenizer: Text = "bpe"
-    """`bpe`, `char`, `byte`, or the path of a sentencepiece model."""
+    """`bpe`, `char`, `byte`, a sentencepiece model, a tokenizer.json, a folder with one, or `hf://ORG/NAME`."""
     vocab_size: Annotated[int, _Number, Field(ge=300)] = 2048
     """Entries of a `bpe` tokenizer, its 256 bytes included."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
@@ -160,10 +162,26 @@ class DataConfig(Section):
     """The field of a record that holds the text. null: found by its name."""
     encoding: Text | None = None
     """The files' encoding. null: UTF-8, or what a byte order mark says."""
+    skip_broken: bool = False
+    """Skip and count broken records, where they would be refused."""
+    max_tokens: Size | None = None
+    """Stop preparing a source after this many tokens, validation included."""
+    subset: Text | None = None
+    """The subset of a Hub dataset."""
+    split: Text | None = None
+    """The split of a Hub or saved dataset to read. null: `train`. Validation text is taken from it."""
+    revision: Text | None = None
+    """The branch, tag or commit of a Hub dataset."""
 
     @property
     def sources(self) -> list[str]:
         return [self.source] if isinstance(self.source, str) else self.source
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.sources):
+            raise ValueError(f"data.weights needs one number for each of the {len(self.sources)} source(s).")
+        return self
 
 
 class OptimConfig(Section):
@@ -235,6 +253,14 @@ class TrainConfig(Section):
     """Cap on the validation tokens of an evaluation. A larger split is sampled evenly."""
     prune: bool = False
     """Stop a run that is past hope, by the rule in docs/sweeps.md."""
+    document_mask: bool = False
+    """Keep attention inside each document."""
+    max_minutes: Positive | None = None
+    """Save and stop this long after the command started."""
+    start_from: Text | None = None
+    """A checkpoint of another run to go on from, with its step, optimizer state and metrics."""
+    weights_from: Text | None = None
+    """A run, checkpoint, export or Hugging Face model whose weights, shape and tokenizer this run starts with."""
 
 
 class MonitorConfig(Section):
@@ -296,6 +322,8 @@ class RunConfig(Section):
     def _check(self) -> Self:
         if self.schedule.min_lr > self.optim.lr:
             raise ValueError(f"schedule.min_lr ({self.schedule.min_lr}) must not exceed optim.lr ({self.optim.lr}).")
+        if self.train.start_from and self.train.weights_from:
+            raise ValueError("train.start_from and train.weights_from both name a start. Set one of them to null.")
         for key, ours in OWNED_DEEPSPEED_KEYS.items():
             if key in self.deepspeed:
                 raise ValueError(f"The DeepSpeed config may not set {key}: normlab owns it. Remove it and use {ours}.")

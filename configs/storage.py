@@ -7,9 +7,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from normlab.configs.errors import InputError
+from normlab.configs.errors import InputError, NewerFormat
 
 Json = dict[str, Any]
+
+
+def cache_folder() -> Path:
+    if os.environ.get("NORMLAB_CACHE"):
+        return Path(os.environ["NORMLAB_CACHE"]).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "normlab"
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -64,7 +70,7 @@ def read_json(path: Path, newest: int) -> Json:
     if not isinstance(version, int):
         raise InputError(f"{path} has no format_version, so normlab did not write it. Check the path.")
     if version > newest:
-        raise InputError(
+        raise NewerFormat(
             f"{path} has format version {version}, and this normlab reads up to {newest}. Upgrade normlab."
         )
     return content

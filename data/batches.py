@@ -3,9 +3,11 @@
 import numpy as np
 
 from normlab.configs.errors import InputError
-from normlab.data.shards import Prepared, TokenStream
+from normlab.data.corpus import Corpus
+from normlab.data.shards import TokenStream
 
 PADDING = -1  # fills a window past the end of the stream; never scored
+TURNS = 10**9  # what the weights of a mixture are rounded to
 _MASK = (1 << 64) - 1
 
 
@@ -34,38 +36,60 @@ def shuffled(index: int, count: int, key: int) -> int:
 
 
 class Batches:
-    """Windows of seq_len + 1 tokens. An epoch sees each once, in its own order and cut at its own offset."""
+    """Windows of seq_len + 1 tokens. An epoch of a source sees each once, in its own order and at its own offset."""
 
-    def __init__(self, corpus: Prepared, seq_len: int, batch_size: int, seed: int) -> None:
-        self.stream, self.seq_len, self.batch_size, self.seed = corpus.train, seq_len, batch_size, seed
-        self.windows = len(self.stream) // seq_len - 1  # one fewer, to leave room for the offset
-        if self.windows < batch_size:
+    def __init__(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> None:
+        self.streams = [part.train for part in corpus.parts]
+        self.seq_len, self.batch_size, self.seed = seq_len, batch_size, seed
+        self.windows = [len(stream) // seq_len - 1 for stream in self.streams]  # one fewer: room for the offset
+        if min(self.windows) < 1 or sum(self.windows) < batch_size:
             raise InputError(
-                f"The corpus has {len(self.stream):,} training tokens, and one batch needs "
+                f"A source has {min(map(len, self.streams)):,} training tokens, and one batch needs "
                 f"{(batch_size + 1) * seq_len:,}. Use more text, or lower train.batch_size or model.seq_len."
             )
-        if len(corpus.val) < 2:
+        if max(len(part.val) for part in corpus.parts) < 2:
             raise InputError("The validation split has under 2 tokens. Use more text, or raise data.val_fraction.")
+        # Whole numbers, so that the turns are exact at any step.
+        self.turns = [max(round(share * TURNS), 1) for share in corpus.shares] if corpus.weights else self.windows
 
-    def epochs(self, steps: int) -> float:
-        return steps * self.batch_size / self.windows
+    def epochs(self, steps: int) -> list[float]:
+        """Of each source."""
+        windows_per_turn = steps * self.batch_size / sum(self.turns)
+        return [windows_per_turn * turns / windows for turns, windows in zip(self.turns, self.windows, strict=True)]
 
     def rows(self, step: int, rank: int = 0, world_size: int = 1) -> np.ndarray:
         """A rank's rows of the global batch, (batch_size / world_size, seq_len + 1). Steps count from 1."""
         share = self.batch_size // world_size
         first = (step - 1) * self.batch_size + rank * share
-        return np.stack([self._window(number) for number in range(first, first + share)], dtype=np.int64)
+        windows = [self._window(*self._source_of(number)) for number in range(first, first + share)]
+        return np.stack(windows, dtype=np.int64)
 
-    def _window(self, number: int) -> np.ndarray:
-        epoch, index = divmod(number, self.windows)
-        key = _mix(self.seed, epoch)
-        start = shuffled(index, self.windows, key) * self.seq_len + key % self.seq_len
-        return self.stream.read(start, self.seq_len + 1)
+    def _source_of(self, number: int) -> tuple[int, int]:
+        """Whose turn window `number` is, and how many it has had. Each takes evenly from what those before it left."""
+        remaining = sum(self.turns)
+        for source, turns in enumerate(self.turns):
+            had = number * turns // remaining
+            if (number + 1) * turns // remaining > had:
+                return source, had
+            number, remaining = number - had, remaining - turns
+        raise AssertionError("the last source takes every turn that is left")
+
+    def _window(self, source: int, number: int) -> np.ndarray:
+        epoch, index = divmod(number, self.windows[source])
+        key = _mix(self.seed, epoch) + source
+        start = shuffled(index, self.windows[source], key) * self.seq_len + key % self.seq_len
+        return self.streams[source].read(start, self.seq_len + 1)
+
+
+def validation_rows(corpus: Corpus, seq_len: int, max_tokens: int) -> np.ndarray:
+    """Each source gets its share of the cap, or all that it has."""
+    shares = zip(corpus.parts, corpus.shares, strict=True)
+    return np.concatenate([evaluation_rows(part.val, seq_len, round(max_tokens * share)) for part, share in shares])
 
 
 def evaluation_rows(stream: TokenStream, seq_len: int, max_tokens: int) -> np.ndarray:
     """Windows that score each token but the first once; past the cap, an evenly spaced choice of them."""
-    windows = -(-(len(stream) - 1) // seq_len)
+    windows = max(-(-(len(stream) - 1) // seq_len), 0)
     count = windows if len(stream) - 1 <= max_tokens else max(max_tokens // seq_len, 1)
     rows = np.full((count, seq_len + 1), PADDING, np.int64)
     for index, row in enumerate(rows):

@@ -1,113 +1,59 @@
 """The documents in a file, by its format."""
 
 import glob
-import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from normlab.configs.errors import InputError
-from normlab.configs.schema import DataConfig
-from normlab.data.textfile import COMPRESSED_SUFFIXES, open_text
+from normlab.data.csv_records import read_csv
+from normlab.data.documents import Document, TextFile
+from normlab.data.json_records import is_a_record, read_json, read_json_lines
+from normlab.data.records import Reading
 
-PIECE_CHARS = 1 << 14
-FIELD_FLAG = "--text-field (data.text_field in a config)"
-_TEXT_FIELDS = ("text", "content")
-
-
-@dataclass(frozen=True)
-class TextFile:
-    """A document that may be too large to hold."""
-
-    path: Path
-    encoding: str | None
+ROWS_AT_ONCE = 128  # a row can be a whole book
 
 
-Document = str | TextFile
+def read_documents(reading: Reading) -> Iterator[Document]:
+    return READERS.get(reading.file.format, _read_unnamed)(reading)
 
 
-def pieces(document: Document) -> Iterator[str]:
-    """A document in short pieces, cut between a word and a space, where no token of ours reaches across."""
-    rest = ""
-    for block in _blocks(document):
-        rest += block
-        while len(rest) > PIECE_CHARS:
-            cut = len(rest[: max(rest.rfind(" ", 0, PIECE_CHARS), 0)].rstrip(" ")) or PIECE_CHARS
-            yield rest[:cut]
-            rest = rest[cut:]
-    if rest:
-        yield rest
+def _read_text(reading: Reading) -> Iterator[Document]:
+    yield TextFile(reading.file, reading.config.encoding)
 
 
-def _blocks(document: Document) -> Iterator[str]:
-    if isinstance(document, str):
-        yield from (document[start : start + PIECE_CHARS] for start in range(0, len(document), PIECE_CHARS))
-    else:
-        with open_text(document.path, document.encoding) as file:
-            yield from iter(lambda: file.read(PIECE_CHARS), "")
+def _read_unnamed(reading: Reading) -> Iterator[Document]:
+    """A name such as shard-07.zst does not tell JSON Lines from text."""
+    with reading.file.open_text(reading.config.encoding) as file:
+        first_line = file.readline(1 << 20)
+    return read_json_lines(reading) if is_a_record(first_line) else _read_text(reading)
 
 
-def format_of(path: Path) -> str:
-    name = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
-    return name.suffix.lower()
-
-
-def read_documents(path: Path, config: DataConfig) -> Iterator[Document]:
-    return READERS.get(format_of(path), _read_text)(path, config)
-
-
-def _read_text(path: Path, config: DataConfig) -> Iterator[Document]:
-    yield TextFile(path, config.encoding)
-
-
-def _read_json_lines(path: Path, config: DataConfig) -> Iterator[Document]:
-    # Not through `datasets`, whose JSON reader rewrites text that looks like a date.
-    field = None
-    with open_text(path, config.encoding) as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except ValueError as error:
-                raise InputError(f"{path}, line {number}: not JSON ({error}). Mend or remove the line.") from None
-            if not isinstance(record, dict):
-                raise InputError(f"{path}, line {number}: not a JSON object. Mend or remove the line.")
-            field = field or text_field(list(record), path, config)
-            yield _text_of(record.get(field), field, f"{path}, line {number}")
-
-
-def _read_parquet(path: Path, config: DataConfig) -> Iterator[Document]:
+def _read_table(kind: str, reading: Reading) -> Iterator[Document]:
     import datasets
+    import pyarrow
 
-    rows = datasets.IterableDataset.from_parquet(glob.escape(str(path)))
-    field = text_field(rows.column_names, path, config)
-    for number, row in enumerate(rows.select_columns(field), 1):
-        yield _text_of(row[field], field, f"{path}, row {number}")
-
-
-def _text_of(value: Any, field: str, where: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{where}: {field!r} holds no text. Mend or remove the record.")
-    return value
-
-
-def text_field(names: Sequence[str], path: Path, config: DataConfig) -> str:
-    wanted = [config.text_field] if config.text_field else _TEXT_FIELDS
-    candidates = [name for name in names if name.strip().lower() in (word.lower() for word in wanted)]
-    if wanted[0] in names:
-        return wanted[0]
-    if len(candidates) == 1:
-        return candidates[0]
-    raise InputError(f"{path}: which of {', '.join(map(repr, names))} holds the text? Name it with {FIELD_FLAG}.")
+    file = reading.file
+    location = file.location if file.is_remote else glob.escape(file.location)
+    try:
+        if kind == "parquet":
+            load = partial(datasets.IterableDataset.from_parquet, location, batch_size=ROWS_AT_ONCE)
+            name = reading.text_field(load().column_names)
+            table = load(columns=[name])
+        else:
+            table = datasets.load_dataset("arrow", data_files=location, split="train", streaming=True)
+            name = reading.text_field(table.column_names)
+        batches = table.select_columns(name).with_format("arrow").iter(ROWS_AT_ONCE)
+        for number, value in enumerate((value for batch in batches for value in batch[name].to_pylist()), 1):
+            yield from reading.text(value, name, f"row {number}")
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{file} cannot be read as {kind} ({error}). Fetch it again.") from None
 
 
-READERS: dict[str, Callable[[Path, DataConfig], Iterator[Document]]] = {
-    ".txt": _read_text,
-    ".text": _read_text,
-    ".md": _read_text,
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-    ".parquet": _read_parquet,
+READERS: dict[str, Callable[[Reading], Iterator[Document]]] = {
+    **dict.fromkeys((".txt", ".text", ".md"), _read_text),
+    **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
+    ".json": read_json,
+    **dict.fromkeys((".csv", ".tsv"), read_csv),
+    ".parquet": partial(_read_table, "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), partial(_read_table, "arrow")),
 }

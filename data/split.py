@@ -4,12 +4,13 @@ A document's side follows from the hash of its text, so identical documents lie 
 """
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from normlab.configs.errors import InputError
-from normlab.data.readers import Document, pieces
+from normlab.data.documents import Document, pieces
 
 SURVEYED_DOCUMENTS = 10_000
 Side = Literal["train", "val"]
@@ -19,6 +20,7 @@ class Piece(NamedTuple):
     side: Side
     text: str
     first: bool  # of its document
+    last: bool
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,12 @@ class Split:
     def pieces(self, document: Document) -> Iterator[Piece]:
         side = self._side(document) if self.cut is None else "train"
         start = 0
-        for text in pieces(document):
+        for text, following in itertools.pairwise(itertools.chain(pieces(document), [""])):
             kept = len(text) if self.cut is None else max(self.cut - start, 0)
             if kept:
-                yield Piece(side, text[:kept], start == 0)
+                yield Piece(side, text[:kept], start == 0, not following and kept >= len(text))
             if kept < len(text):
-                yield Piece("val", text[kept:], start + kept == 0)
+                yield Piece("val", text[kept:], start + kept == 0, not following)
             start += len(text)
 
     def _side(self, document: Document) -> Side:
@@ -44,7 +46,7 @@ class Split:
         return "val" if is_val else "train"
 
 
-def plan_split(documents: Iterable[Document], val_fraction: float) -> Split:
+def plan_split(documents: Iterable[Document], val_fraction: float, may_pick: bool = True) -> Split:
     """Among many documents a threshold on the hash gives the right share. Among few, they are picked to fit it."""
     sizes: dict[int, int] = {}
     length = 0
@@ -52,10 +54,10 @@ def plan_split(documents: Iterable[Document], val_fraction: float) -> Split:
         digest, size = _fingerprint(document)
         if size:
             sizes[digest], length = sizes.get(digest, 0) + size, size
-        if len(sizes) > SURVEYED_DOCUMENTS:
+        if len(sizes) > (SURVEYED_DOCUMENTS if may_pick else 1):
             return Split(val_fraction)
     if not sizes:
-        raise InputError("The source holds no text. Check data.source.")
+        raise InputError("The source holds no text. Check its path and its text field.")
     if len(sizes) == 1:
         return Split(val_fraction, cut=int(length * (1 - val_fraction)))
     missing = val_fraction * sum(sizes.values())

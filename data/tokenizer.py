@@ -8,18 +8,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import sentencepiece
 
-from normlab.configs.errors import InputError, suggest
-from normlab.configs.storage import read_json, write_atomically, write_json
+from normlab.configs.errors import InputError
+from normlab.configs.storage import write_atomically, write_json
 
 FORMAT_VERSION = 1
 INFO_FILE = "normlab_tokenizer.json"
-TRAINED_KINDS = ("bpe", "char", "byte")
 END_PIECE = "<|endoftext|>"
+END_PIECES = (END_PIECE, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")  # what tokenizers call their end token
+GPT2_END_ID = 50256
 SPACE_MARK = "\u2581"  # sentencepiece's spelling of a space
 
 
@@ -39,9 +39,22 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         return self.encode_array(text).tolist()
 
-    def encode_continuation(self, text: str) -> np.ndarray:
-        """The ids of `text` in the middle of a document, where a tokenizer must not mark a start."""
-        return self.encode_array(text)
+    def encode_pieces(self, texts: list[str], firsts: list[bool]) -> list[np.ndarray]:
+        """The ids of pieces of documents. Only a document's first may be marked as a start."""
+        pairs = zip(texts, firsts, self._encode_batch(texts), strict=True)
+        return [ids if first or not self.marks_start else self._after_a_word(text) for text, first, ids in pairs]
+
+    def _encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        return [self.encode_array(text) for text in texts]
+
+    @cached_property
+    def marks_start(self) -> bool:
+        """As sentencepiece's defaults do, with a space."""
+        return any(self._after_a_word(text).tolist() != self.encode(text) for text in (" a", "\n", "."))
+
+    def _after_a_word(self, text: str) -> np.ndarray:
+        word, ids = self.encode_array("0"), self.encode_array("0" + text)
+        return ids[len(word) :] if np.array_equal(ids[: len(word)], word) else self.encode_array(text)
 
     @cached_property
     def sha256(self) -> str:
@@ -118,11 +131,11 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, definition: bytes) -> None:
         self.definition = definition
         self.processor = sentencepiece.SentencePieceProcessor(model_proto=definition)
-        self.vocab_size = self.processor.vocab_size()
-        self.end_id = self.processor.eos_id() if self.processor.eos_id() >= 0 else None
+        # A model without an end token gets one more entry.
+        self.end_id = self.processor.eos_id() if self.processor.eos_id() >= 0 else self.processor.vocab_size()
+        self.vocab_size = max(self.processor.vocab_size(), self.end_id + 1)
         self._mark_ids = [self.processor.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         self._has_bytes = all(map(self.processor.is_byte, self._mark_ids))
-        self._marks_start = self.processor.decode(self.encode(" a")) != " a" or self.processor.normalize("a") != "a"
 
     @classmethod
     def train(cls, sample: Sequence[str], vocab_size: int) -> "SentencePieceTokenizer":
@@ -161,45 +174,61 @@ class SentencePieceTokenizer(Tokenizer):
         first, *rest = text.split(SPACE_MARK)
         ids = self.encode(first)
         for part in rest:
-            ids += self._mark_ids + self.encode_continuation(part).tolist()
+            ids += self._mark_ids + self.encode_pieces([part], [False])[0].tolist()
         return np.array(ids, np.int32)
 
-    def encode_continuation(self, text: str) -> np.ndarray:
-        return encode_after_a_word(self, text) if self._marks_start else self.encode_array(text)
+    def _encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        # One call, which runs without Python's lock.
+        encoded = self.processor.encode(texts, return_type="numpy", num_threads=1) if texts else []
+        return [
+            self.encode_array(text) if SPACE_MARK in text else ids for text, ids in zip(texts, encoded, strict=True)
+        ]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self.processor.decode([int(token) for token in ids])
+        return self.processor.decode([int(token) for token in ids if token != self.end_id])
 
 
-def encode_after_a_word(tokenizer: Tokenizer, text: str) -> np.ndarray:
-    """Keep a tokenizer from treating `text` as a start, by encoding it behind a word and dropping that word."""
-    word, ids = tokenizer.encode_array("0"), tokenizer.encode_array("0" + text)
-    return ids[len(word) :] if np.array_equal(ids[: len(word)], word) else tokenizer.encode_array(text)
+class JsonTokenizer(Tokenizer):
+    """A tokenizer.json of the `tokenizers` library."""
+
+    kind, file_name = "tokenizer.json", "tokenizer.json"
+
+    def __init__(self, definition: bytes) -> None:
+        import tokenizers
+
+        self.definition = definition
+        self.backend = backend = tokenizers.Tokenizer.from_buffer(definition)
+        backend.no_truncation()
+        backend.no_padding()
+        special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+        self.end_piece = next((piece for piece in END_PIECES if piece in special), END_PIECE)
+        backend.add_special_tokens([self.end_piece] * (self.end_piece not in special))
+        backend.encode_special_tokens = True  # a text that spells one stays text
+        self.vocab_size, self.end_id = max(backend.get_vocab().values()) + 1, backend.token_to_id(self.end_piece)
+
+    def encode_array(self, text: str) -> np.ndarray:
+        return self._encode_batch([text])[0]
+
+    def _encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array(each.ids, np.uint32) for each in self.backend.encode_batch_fast(texts, False, False)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.backend.decode([int(token) for token in ids if token != self.end_id], skip_special_tokens=False)
 
 
-_KINDS: dict[str, Any] = {kind.kind: kind for kind in (ByteTokenizer, CharTokenizer, SentencePieceTokenizer)}
+class IdTokenizer(Tokenizer):
+    """For tokens whose tokenizer is not known: a text is the ids themselves, such as "464 3290"."""
 
+    kind, file_name = "ids", "ids.json"
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    """The tokenizer that `Tokenizer.save` wrote."""
-    kind = _KINDS[read_json(folder / INFO_FILE, FORMAT_VERSION)["kind"]]
-    return _from_file(kind, folder / kind.file_name) if kind.file_name else kind()
+    def __init__(self, definition: bytes) -> None:
+        self.definition, self.vocab_size = definition, json.loads(definition)["vocab_size"]
+        self.end_id = GPT2_END_ID if self.vocab_size == GPT2_END_ID + 1 else None
 
+    def encode_array(self, text: str) -> np.ndarray:
+        if not all(word.isdecimal() and int(word) < self.vocab_size for word in text.split()):
+            raise InputError(f"These tokens came with no tokenizer. Write ids below {self.vocab_size}, such as '1 2'.")
+        return np.array([int(word) for word in text.split()], np.uint32)
 
-def given_tokenizer(name: str) -> Tokenizer | None:
-    """The tokenizer that `data.tokenizer` names, or None where one must be trained on the corpus."""
-    if name in TRAINED_KINDS:
-        return ByteTokenizer() if name == "byte" else None
-    path = Path(name).expanduser()
-    if (path / INFO_FILE).is_file():
-        return load_tokenizer(path)
-    if not path.is_file():
-        raise InputError(f"The tokenizer {name!r} is neither a file nor a kind. {suggest(name, TRAINED_KINDS)}")
-    return _from_file(SentencePieceTokenizer, path)
-
-
-def _from_file(kind: Any, path: Path) -> Tokenizer:
-    try:
-        return kind(path.read_bytes())
-    except (RuntimeError, ValueError):
-        raise InputError(f"{path} is not a {kind.kind} tokenizer. Check the path, or use bpe.") from None
+    def decode(self, ids: Iterable[int]) -> str:
+        return " ".join(map(str, ids))

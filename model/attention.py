@@ -1,5 +1,7 @@
 """Causal self-attention on SDPA, with grouped queries and rotary positions."""
 
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -24,6 +26,30 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin).to(x.dtype)
 
 
+class Documents(NamedTuple):
+    """Where the documents lie in a batch, so that attention stays inside them."""
+
+    numbers: Tensor  # (batch, time): which document of its row each token is in
+    starts: Tensor  # (documents + 1,): where each starts in the flattened batch, and where the last ends
+
+    @classmethod
+    def of(cls, tokens: Tensor, end_id: int) -> "Documents":
+        is_start = F.pad(tokens[:, :-1] == end_id, (1, 0), value=True)
+        return cls(is_start.cumsum(1), F.pad(is_start.flatten(), (0, 1), value=True).nonzero()[:, 0].int())
+
+    def mask(self) -> Tensor:
+        return (self.numbers[:, None, :, None] == self.numbers[:, None, None, :]).tril()
+
+
+class Scope(NamedTuple):
+    """What the attention of every block shares. By default a token sees itself and all before it."""
+
+    rotation: Rotation | None = None
+    mask: Tensor | None = None  # (batch, 1, queries, keys): what each query sees
+    documents: Documents | None = None
+    cache: Any = None  # keeps keys and values: `update(k, v, block)` returns all of them so far
+
+
 class CausalMix(nn.Module):
     """softmax(q·k / √head_dim) v over the past. A module of its own, so that a hook can see q and k."""
 
@@ -31,15 +57,28 @@ class CausalMix(nn.Module):
         super().__init__()
         self.dropout = dropout
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # each (batch, heads, time, head_dim)
-        dropout = self.dropout if self.training else 0.0
-        grouped = q.size(1) != k.size(1)
-        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:  # each (batch, heads, time, head_dim)
+        if scope.documents is not None and scope.mask is None:
+            return mix_within_documents(q, k, v, scope.documents.starts)
+        dropout, grouped = self.dropout if self.training else 0.0, q.size(1) != k.size(1)
+        causal = scope.mask is None and q.size(2) > 1  # a lone query is the newest, and sees every key
+        return F.scaled_dot_product_attention(q, k, v, scope.mask, dropout, causal, enable_gqa=grouped)
+
+
+def mix_within_documents(q: Tensor, k: Tensor, v: Tensor, starts: Tensor) -> Tensor:
+    """CUDA's flash kernel takes no mask, but it takes sequences of any lengths, laid end to end."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    batch, heads, time, _ = q.shape
+    q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
+    mixed: Any = varlen_attn(q, k, v, starts, starts, time, time, window_size=(-1, 0), enable_gqa=heads != k.size(1))
+    return mixed.unflatten(0, (batch, time)).transpose(1, 2)
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, head_gain: bool = False) -> None:
+    def __init__(self, config: ModelConfig, index: int, head_gain: bool = False) -> None:
         super().__init__()
+        self.index = index
         self.head_dim, self.norm_per_head = config.head_dim, config.qk_norm == "head"
         kv_width = config.kv_heads * config.head_dim
         self.query = nn.Linear(config.d_model, config.d_model, config.bias)
@@ -53,15 +92,18 @@ class Attention(nn.Module):
         self.head_gain = nn.Parameter(torch.ones(config.n_head)) if head_gain else None
         self.out = nn.Linear(config.d_model, config.d_model, config.bias)
 
-    def forward(self, x: Tensor, rotation: Rotation | None = None) -> Tensor:  # (batch, time, d_model)
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:  # (batch, time, d_model)
         heads = (*x.shape[:2], -1, self.head_dim)
         q, k, v = self.query(x), self.key(x), self.value(x).view(heads)
         if self.norm_per_head:
             q, k = q.view(heads), k.view(heads)
         q, k = apply_norm(self.query_norm, q).view(heads), apply_norm(self.key_norm, k).view(heads)
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        mixed = self.mix(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+        if scope.rotation is not None:
+            q, k = rotate(q, scope.rotation), rotate(k, scope.rotation)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if scope.cache is not None:
+            k, v = scope.cache.update(k, v, self.index)
+        mixed = self.mix(q, k, v, scope).transpose(1, 2)
         if self.head_gain is not None:
             mixed = mixed * self.head_gain[:, None]
         return self.out(mixed.flatten(2))

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from normlab.configs.placements import Placement
 from normlab.configs.schema import ModelConfig
-from normlab.model.attention import Attention, Rotation, rotation_at
+from normlab.model.attention import Attention, Scope, rotation_at
 from normlab.model.norms import apply_norm, norm_if
 
 
@@ -65,12 +65,12 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         layout = config.block_layouts[index]
-        self.attention = Sublayer(Attention(config, layout.head_gain), layout.attention, config, layout, index)
+        self.attention = Sublayer(Attention(config, index, layout.head_gain), layout.attention, config, layout, index)
         self.mlp = Sublayer(MLP(config, "hidden" in layout.mlp), layout.mlp, config, layout, index)
         self.residual_gain = nn.Parameter(torch.zeros(1)) if layout.residual_gain else None
 
-    def forward(self, x: Tensor, rotation: Rotation | None = None) -> Tensor:
-        return self.mlp(self.attention(x, rotation, gain=self.residual_gain), gain=self.residual_gain)
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        return self.mlp(self.attention(x, scope, gain=self.residual_gain), gain=self.residual_gain)
 
 
 class Decoder(nn.Module):
@@ -90,18 +90,25 @@ class Decoder(nn.Module):
         if config.tie_embeddings:
             self.head.weight = self.embed.weight
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, scope: Scope | None = None, positions: Tensor | None = None) -> Tensor:
+        return self.logits(self.stream(tokens, scope, positions))
+
+    def stream(self, tokens: Tensor, scope: Scope | None = None, positions: Tensor | None = None) -> Tensor:
+        """What the head sees, (batch, time, d_model)."""
         if tokens.size(1) > self.config.seq_len:
             raise ValueError(f"{tokens.size(1)} tokens exceed the context. Pass the last {self.config.seq_len}.")
-        positions = torch.arange(tokens.size(1), device=tokens.device)
-        x, rotation = self.embed(tokens), None
+        positions = torch.arange(tokens.size(1), device=tokens.device) if positions is None else positions
+        x, scope = self.embed(tokens), scope or Scope()
         if self.positions is None:
-            rotation = rotation_at(positions, self.config)
+            scope = scope._replace(rotation=rotation_at(positions, self.config))
         else:
             x = x + self.positions(positions)
         x = self.dropout(self.embed_norm(scaled(x, self.embed_scale)))
         recompute = self.activation_checkpointing and torch.is_grad_enabled()
         for block in self.blocks:
-            x = checkpoint(block, x, rotation, use_reentrant=False) if recompute else block(x, rotation)
-        logits, cap = self.head(self.final_norm(x)), self.config.logit_softcap
+            x = checkpoint(block, x, scope, use_reentrant=False) if recompute else block(x, scope)
+        return self.final_norm(x)
+
+    def logits(self, x: Tensor) -> Tensor:
+        logits, cap = self.head(x), self.config.logit_softcap
         return logits if cap is None else cap * torch.tanh(logits.to(x.dtype) / cap)

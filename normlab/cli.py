@@ -11,6 +11,7 @@ from normlab.configs.errors import InputError, suggest
 
 COMMANDS = {
     "train": "train a model, or resume it",
+    "prepare": "tokenize a corpus",
     "probe": "per-layer gradients and residual norms at initialisation",
     "sweep": "run a grid of configs with seeds, and report on it",
     "compare": "report on runs and sweeps",

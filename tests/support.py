@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from normlab.cli import main
 from normlab.data.batches import Batches
-from normlab.data.cache import open_corpus
+from normlab.data.corpus import open_corpus
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
 from normlab.tools.sweeping.pool import SLOW_IMPORTS

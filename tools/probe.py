@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _probe(configs: list[Any]) -> list[dict]:
     from normlab.data.batches import Batches
-    from normlab.data.cache import open_corpus
+    from normlab.data.corpus import open_corpus
     from normlab.training.preflight import choose_micro_batch_size
 
     corpus, micro_batch_size = open_corpus(configs[0].data), choose_micro_batch_size(configs[0], 1)
@@ -54,7 +54,8 @@ def _probe(configs: list[Any]) -> list[dict]:
     for config, batch in zip(progress_bar("probe", iterable=configs, delay=1), batches, strict=True):
         model = initialise(Decoder(config.model, corpus.tokenizer.vocab_size), config.train.seed).to(pick_device(0))
         about = {"placement": config.model.placement, "n_layer": config.model.n_layer, "seed": config.train.seed}
-        measures = measure_layers(model, torch.from_numpy(batch), micro_batch_size)
+        end_id = corpus.tokenizer.end_id if config.train.document_mask else None
+        measures = measure_layers(model, torch.from_numpy(batch), micro_batch_size, end_id)
         rows.append({**about, "init": config.model.init_scheme, "norm": config.model.norm, **measures})
     return rows
 

@@ -20,12 +20,14 @@ from normlab.training.parameter_measures import ParameterMeasures
 MEASURES = {"grad_norm": "gradient norm", "residual_rms": "residual RMS"}
 
 
-def measure_layers(model: Decoder, rows: Tensor, micro_batch_size: int | None = None) -> Json:
+def measure_layers(
+    model: Decoder, rows: Tensor, micro_batch_size: int | None = None, end_id: int | None = None
+) -> Json:
     """What step 1 of a run on these rows would log, in fp32 and without dropout."""
     device = model.embed.weight.device
-    objective, monitor, loss = Objective(model).eval(), Monitor(model, Group(0, 1, device)), 0.0
+    objective, monitor, loss = Objective(model, end_id=end_id).eval(), Monitor(model, Group(0, 1, device)), 0.0
     size = micro_batch_size or len(rows)
-    for index, micro_batch in enumerate(rows.to(device).split(size)):
+    for index, micro_batch in enumerate(rows.split(size)):
         with monitor.watching(index * size):
             part = objective(micro_batch)[0] / rows[:, 1:].numel()
         part.backward()

@@ -18,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_out()
     args = parser.parse_intermixed_args(argv)
 
-    from normlab.data.sources import find_files
+    from normlab.configs.schema import DataConfig
+    from normlab.data.corpus import open_corpus
     from normlab.tools.reporting.plotting import as_svg
     from normlab.tools.reproducing import counterparts, theory, toys
     from normlab.tools.reproducing.claims import Lab
@@ -26,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     claims = {claim.name: claim for module in (theory, toys, counterparts) for claim in module.CLAIMS}
     if unknown := next((name for name in args.names if name not in claims), None):
         raise InputError(f"There is no claim {unknown!r}. {suggest(unknown, claims)}")
-    find_files([args.data])
+    if args.data != "builtin":  # a mistake in it must not wait for the claims that train
+        open_corpus(DataConfig(source=args.data, **counterparts.BASE["data"]))
     args.out.mkdir(parents=True, exist_ok=True)
     results = args.out / "results.json"
     rows = {row["name"]: row for row in read_json(results, FORMAT_VERSION)["rows"]} if results.is_file() else {}

@@ -1,14 +1,21 @@
 """Writing a run's state as whole named tensors, and putting it back at any world size and stage."""
 
 import dataclasses
+import errno
+import logging
 import math
+import os
+import re
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from normlab.configs.errors import InputError, Interruption
 from normlab.configs.storage import Json, file_sha256, read_json, sync, write_json
 from normlab.training.engine import Engine
 from normlab.training.group import Group
@@ -16,7 +23,9 @@ from normlab.training.guard import Guard
 from normlab.training.optimizers import moments_of
 from normlab.training.run_folder import RunFolder
 from normlab.training.shards import Shard, assemble
-from normlab.training.stored_tensors import FORMAT_VERSION, INDEX_FILE, Checkpoint
+from normlab.training.stored_tensors import FORMAT_VERSION, Checkpoint, find_damage, write_index
+
+log = logging.getLogger(__name__)
 
 FILE_ELEMENTS = 1 << 27  # 512 MiB: what a rank holds at once while saving
 
@@ -25,12 +34,12 @@ def save_checkpoint(engine: Engine, guard: Guard, folder: RunFolder, step: int, 
     """Called on every rank. The folder gets its name last, so a kill at any moment leaves only whole checkpoints."""
     group, final = engine.group, folder.checkpoint_path(step)
     draft = final.with_name(".unfinished")
-    if group.is_main:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-    group.barrier()
-
     files = list(_plan_files(engine))
+    with _all_or_none(group, draft):
+        if group.is_main:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+
     for first in range(0, len(files), group.world_size):
         # The ranks first fill one file each, and then all write at the same time.
         mine = None
@@ -38,19 +47,40 @@ def save_checkpoint(engine: Engine, guard: Guard, folder: RunFolder, step: int, 
             tensors = {name: _whole(engine, shard, moment, owner) for name, (shard, moment) in contents.items()}
             if owner == group.rank:
                 mine = file_name, tensors
-        if mine:
-            _write(draft / mine[0], mine[1])
-    group.barrier()
+        with _all_or_none(group, draft):
+            if mine:
+                _write(draft / mine[0], mine[1])
 
-    if group.is_main:
-        entries = {name: {"sha256": _take_digest(draft / name), "tensors": list(contents)} for name, contents in files}
-        index = {"step": step, "guard": dataclasses.asdict(guard), "files": entries}
-        write_json(draft / INDEX_FILE, index, FORMAT_VERSION)
-        draft.rename(final)
-        sync(final.parent)
-        for old in _obsolete(folder.checkpoint_steps(), engine.config.checkpoint.keep, troubles):
-            shutil.rmtree(folder.checkpoint_path(old).rename(draft))
-    group.barrier()
+    with _all_or_none(group, draft):
+        if group.is_main:
+            entries = {name: {"sha256": _take_digest(draft / name), "tensors": list(held)} for name, held in files}
+            write_index(draft, {"step": step, "guard": dataclasses.asdict(guard), "files": entries})
+            sync(draft)
+            draft.rename(final)
+            sync(final.parent)
+            for old in _obsolete(folder.checkpoint_steps(), engine.config.checkpoint.keep, troubles):
+                shutil.rmtree(folder.checkpoint_path(old).rename(draft))
+
+
+@contextmanager
+def _all_or_none(group: Group, draft: Path) -> Iterator[None]:
+    """A barrier. If a write failed on any rank, all give up the checkpoint together."""
+    failure = 0
+    try:
+        yield
+    except OSError as error:
+        failure = error.errno or errno.EIO
+    except SafetensorError as error:
+        number = re.search(r"os error (\d+)", str(error))
+        failure = int(number[1]) if number else errno.EIO
+    if failure := max(group.gather(failure)):
+        if group.is_main:
+            shutil.rmtree(draft, ignore_errors=True)
+        group.barrier()
+        raise Interruption(
+            f"Saving to {draft.parent} failed: {os.strerror(failure)}. The earlier checkpoints are whole. "
+            "Free some space, and run the same command."
+        )
 
 
 def _obsolete(steps: list[int], keep: int, troubles: list[int]) -> list[int]:
@@ -96,8 +126,25 @@ def _take_digest(path: Path) -> str:
 
 
 def newest_whole_checkpoint(folder: RunFolder, group: Group) -> Checkpoint | None:
+    """Damaged ones that are newer are set aside, since the run will write their steps again."""
     steps = folder.checkpoint_steps()
-    return Checkpoint(folder.checkpoint_path(steps[-1])) if steps else None
+    whole = next((step for step in reversed(steps) if is_whole(folder.checkpoint_path(step), group)), None)
+    if steps and whole is None:
+        raise InputError(
+            f"Every checkpoint in {folder.checkpoint_path(0).parent} is damaged. "
+            "Restore one, or delete them to start from step 1."
+        )
+    for path in (folder.checkpoint_path(step) for step in steps if whole and step > whole):
+        log.warning(f"{path} is damaged, and is kept as {path.name}.damaged. Falling back to step {whole}.")
+        if group.is_main:
+            shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
+            path.rename(path.with_suffix(".damaged"))
+    return Checkpoint(folder.checkpoint_path(whole)) if whole else None
+
+
+def is_whole(path: Path, group: Group) -> bool:
+    """Each rank reads its share of the files."""
+    return all(group.gather(find_damage(path, share=slice(group.rank, None, group.world_size)) is None))
 
 
 def restore_optimizer(engine: Engine, checkpoint: Checkpoint) -> Guard:

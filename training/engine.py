@@ -11,6 +11,7 @@ from torch import Tensor
 
 from normlab.configs.schema import ModelConfig, RunConfig
 from normlab.data.batches import PADDING
+from normlab.data.tokenizer import Tokenizer
 from normlab.model.decoder import Block, Decoder
 from normlab.model.sampling import sample
 from normlab.training.deepspeed_config import build_deepspeed_config
@@ -30,10 +31,11 @@ def count_parameters(config: ModelConfig, vocab_size: int) -> int:
 
 class Engine:
     def __init__(
-        self, config: RunConfig, vocab_size: int, micro_batch_size: int, group: Group, weights: WeightSource
+        self, config: RunConfig, tokenizer: Tokenizer, micro_batch_size: int, group: Group, weights: WeightSource
     ) -> None:
         import deepspeed
 
+        vocab_size, end_id = tokenizer.vocab_size, tokenizer.end_id if config.train.document_mask else None
         self.config, self.group, self.micro_batch_size = config, group, micro_batch_size
         self.params = count_parameters(config.model, vocab_size)
         self.setup = setup = choose_setup(
@@ -56,7 +58,7 @@ class Engine:
 
         self.optimizer = build_optimizer(config.optim, self.model.parameters())
         deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS.append(type(self.optimizer))
-        objective = Objective(self.model, DTYPES[setup.precision], config.optim.z_loss)
+        objective = Objective(self.model, DTYPES[setup.precision], config.optim.z_loss, end_id)
         self.deepspeed, *_ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=settings)
         if group.world_size == 1 and setup.zero_stage == 0:
             self.deepspeed.enable_backward_allreduce = False  # it would copy every gradient twice, for nothing
@@ -74,7 +76,9 @@ class Engine:
                 parameter.copy_(weights(name, tuple(parameter.shape)))
 
     def micro_batches(self, rows: np.ndarray) -> tuple[Tensor, ...]:
-        return torch.from_numpy(rows).to(self.group.device, non_blocking=True).split(self.micro_batch_size)
+        """On the host. Pinned for a GPU, so that the copy to it does not wait."""
+        tokens = torch.from_numpy(rows)
+        return (tokens.pin_memory() if self.group.device.type == "cuda" else tokens).split(self.micro_batch_size)
 
     def forward(self, rows: Tensor, is_last: bool) -> tuple[Tensor, Tensor]:
         """A micro-batch's mean cross-entropy and objective. The ranks' gradients are averaged after the last."""
@@ -125,7 +129,7 @@ class Engine:
 
     def continue_tokens(self, prompt: list[int], count: int) -> list[int]:
         def logits_of(tokens: Tensor) -> Tensor:
-            return self.deepspeed(tokens.to(self.group.device), logits_only=True)
+            return self.deepspeed(tokens, logits_only=True)
 
         with self.inference(eager=True):
             return list(sample(logits_of, prompt, count, self.config.model.seq_len, temperature=0.8, seed=0))

@@ -1,6 +1,7 @@
 """The ranks of a job, and the few exchanges that normlab makes between them."""
 
 import os
+import re
 import socket
 import zlib
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from normlab.configs.errors import Interruption
 from normlab.training.hardware import pick_device
 from normlab.training.launch import Launch
 
@@ -41,7 +43,15 @@ class Group:
                 backend, rank=launch.rank, world_size=launch.world_size, store=store, device_id=device_id
             )
         deepspeed.init_distributed(verbose=False)
-        yield cls(launch.rank, launch.world_size, device)
+        try:
+            yield cls(launch.rank, launch.world_size, device)
+        except RuntimeError as error:
+            if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+                raise
+            reason = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0].splitlines()[0]
+            raise Interruption(
+                f"Rank {launch.rank} lost another rank ({reason}). The same command resumes from the last checkpoint."
+            ) from None
         if launch.world_size > 1:
             dist.destroy_process_group()
 

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 _KERNELS = {
     "aten::_scaled_dot_product_flash_attention_for_cpu": "flash_cpu",
     "aten::_scaled_dot_product_flash_attention": "flash_cuda",
+    "torch_attn::_varlen_attn": "flash_varlen",
     "aten::_scaled_dot_product_cudnn_attention": "flash_cudnn",
     "aten::_scaled_dot_product_efficient_attention": "efficient",
 }
@@ -52,6 +53,8 @@ class KernelWatch:
             return "on a GPU it needs 16 bits. Set train.precision=bf16"
         elif torch.cuda.get_device_capability(device) < (8, 0):
             return "it needs an Ampere GPU or a newer one"
+        elif self.model.attention_drop_rate:
+            return "with a document mask it has no dropout. Set model.attention_dropout=0"
         elif self.model.head_dim > 256:
             return "it takes heads of at most 256 channels. Raise model.n_head"
         return "this build of PyTorch has none for these inputs, or it is turned off"

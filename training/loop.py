@@ -2,38 +2,43 @@
 
 import logging
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from normlab.configs.errors import InputError
 from normlab.configs.storage import Json
-from normlab.data.batches import evaluation_rows, mean_unigram_loss
+from normlab.data.batches import PADDING, mean_unigram_loss, validation_rows
 from normlab.model.init import initial_tensor
-from normlab.training.checkpoints import newest_whole_checkpoint, restore_optimizer, save_checkpoint
-from normlab.training.engine import Engine
+from normlab.training.checkpoints import is_whole, newest_whole_checkpoint, restore_optimizer, save_checkpoint
+from normlab.training.engine import Engine, WeightSource
 from normlab.training.group import Group
 from normlab.training.guard import Guard
 from normlab.training.preflight import Job
+from normlab.training.pretrained import find_pretrained
 from normlab.training.pruning import is_hopeless
-from normlab.training.recorder import Recorder
+from normlab.training.recorder import Past, Recorder
 from normlab.training.step import Stepper
+from normlab.training.stopping import StopRequest
+from normlab.training.stored_tensors import find_checkpoint
 from normlab.training.verdict import find_troubles
 
 log = logging.getLogger(__name__)
 
 
-def train(job: Job, group: Group) -> Json:
+def train(job: Job, group: Group, stop: StopRequest) -> Json:
     """Run, or resume, a job on this rank. Returns its summary."""
     config = job.config
-    engine, guard, last_step = _restore(job, group)
-    stepper = Stepper(job, engine, guard)
-    val_rows = evaluation_rows(job.corpus.val, config.model.seq_len, config.train.eval_tokens)
+    engine, guard, past = _restore(job, group)
+    stepper = Stepper(job, engine, guard, stop)
+    val_rows = validation_rows(job.corpus, config.model.seq_len, config.train.eval_tokens)
     facts = _facts(job, engine, mean_unigram_loss(val_rows, stepper.unigram_losses))
 
-    with Recorder(job, group.is_main, facts, last_step) as recorder:
+    with stop.listening(), Recorder(job, group.is_main, facts, past) as recorder:
         _require_shared_folder(job, group)
         stepper.restart_clock()
-        for step in range(last_step + 1, config.train.steps + 1):
+        is_last = True
+        for step in range(past.steps + 1, config.train.steps + 1):
             row = stepper.take(step)
             facts["attention_kernel"] = stepper.kernel.name
             is_last = step == config.train.steps or (config.train.prune and is_hopeless(recorder.history, config))
@@ -41,14 +46,15 @@ def train(job: Job, group: Group) -> Json:
                 row |= _evaluate(job, engine, val_rows)
                 stepper.restart_clock()
             recorder.add(row)
-            if not guard.gave_up and (is_last or (_is_due(step, config.checkpoint.every) and not guard.bad_steps)):
+            ends = is_last or stepper.must_stop
+            if not guard.gave_up and (ends or (_is_due(step, config.checkpoint.every) and not guard.bad_steps)):
                 recorder.flush()
                 save_checkpoint(engine, guard, job.folder, step, find_troubles(recorder.history))
                 stepper.restart_clock()
-            if is_last or guard.gave_up:
+            if ends or guard.gave_up:
                 break
-        summary = recorder.finish(guard.gave_up)
-    group.barrier()  # a launcher ends every rank once one has failed, so none leaves before the summary is written
+        summary = recorder.finish(guard.gave_up) if is_last or guard.gave_up else recorder.summarise("interrupted")
+        group.barrier()  # a launcher ends every rank once one has failed, so none leaves before the summary is written
     return summary
 
 
@@ -60,23 +66,30 @@ def _evaluate(job: Job, engine: Engine, val_rows: np.ndarray) -> Json:
     results: Json = {"val_loss": engine.evaluate(val_rows)}
     monitor = job.config.monitor
     if monitor.every and monitor.sample_tokens:
-        prompt = job.corpus.val.read(0, 4).tolist()
+        prompt = val_rows[0, :4][val_rows[0, :4] != PADDING].tolist()
         results["sample"] = job.corpus.tokenizer.decode(prompt + engine.continue_tokens(prompt, monitor.sample_tokens))
     return results
 
 
-def _restore(job: Job, group: Group) -> tuple[Engine, Guard, int]:
-    """The engine at the newest checkpoint, or at the start, and the step that it stands after."""
-    config = job.config
-    checkpoint = newest_whole_checkpoint(job.folder, group)
-    weights = checkpoint.weight if checkpoint else partial(initial_tensor, config.model, config.train.seed)
-    engine = Engine(config, job.corpus.tokenizer.vocab_size, job.micro_batch_size, group, weights)
+def _restore(job: Job, group: Group) -> tuple[Engine, Guard, Past]:
+    """The engine at the run's newest checkpoint, or at its start."""
+    config, origin = job.config, job.folder
+    checkpoint = newest_whole_checkpoint(origin, group)
+    if not checkpoint and config.train.start_from:
+        origin, checkpoint = find_checkpoint(Path(config.train.start_from).expanduser(), checked=None)
+        if not is_whole(checkpoint.path, group):
+            raise InputError(f"{checkpoint.path} is damaged. Restore it, or name another in train.start_from.")
+    weights: WeightSource = partial(initial_tensor, config.model, config.train.seed)
+    if checkpoint:
+        log.info(f"Resuming {origin.path} after step {checkpoint.step}")
+        weights = checkpoint.weight
+    elif config.train.weights_from:
+        weights = find_pretrained(config.train.weights_from).weight
+    engine = Engine(config, job.corpus.tokenizer, job.micro_batch_size, group, weights)
     guard = restore_optimizer(engine, checkpoint) if checkpoint else Guard()
     # A run may resume in another precision.
     guard.fp16_scale = (guard.fp16_scale or config.train.loss_scale) if engine.setup.precision == "fp16" else None
-    if checkpoint:
-        log.info(f"Resuming {job.folder.path} after step {checkpoint.step}")
-    return engine, guard, checkpoint.step if checkpoint else 0
+    return engine, guard, Past(origin, checkpoint.step if checkpoint else 0)
 
 
 def _facts(job: Job, engine: Engine, unigram_loss: float) -> Json:
@@ -84,7 +97,7 @@ def _facts(job: Job, engine: Engine, unigram_loss: float) -> Json:
     epochs = job.batches.epochs(config.train.steps)
     log.info(
         f"{config.model.placement}, {config.model.norm}, {config.model.init_scheme} init: "
-        f"{engine.params:,} parameters, {config.train.steps:,} steps, {epochs:.3g} epochs. "
+        f"{engine.params:,} parameters, {config.train.steps:,} steps, {' + '.join(f'{e:.3g}' for e in epochs)} epochs. "
         f"{world_size} {setup.device.type} rank(s) with {setup.threads} thread(s), "
         f"ZeRO {setup.zero_stage}, {setup.precision}{', compiled' * setup.compile}"
     )
@@ -92,7 +105,7 @@ def _facts(job: Job, engine: Engine, unigram_loss: float) -> Json:
         "unigram_loss": unigram_loss,
         "params": engine.params,
         "vocab_size": job.corpus.tokenizer.vocab_size,
-        "epochs": epochs,
+        "epochs": max(epochs),
         "attention_kernel": job.folder.summary()["attention_kernel"] if job.folder.exists() else None,
         "device": setup.device.type,
         "world_size": world_size,

@@ -93,17 +93,20 @@ def _stream(inputs: tuple[Tensor, ...], output: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _attention(first: int, stride: int, inputs: tuple[Tensor, ...], output: Tensor) -> dict[str, Tensor]:
+def _attention(first: int, stride: int, inputs: tuple[Any, ...], output: Tensor) -> dict[str, Tensor]:
     """Flash kernels never show the logits, so they are computed again, a few queries at a time."""
     q, k = (each[first::stride].float() for each in inputs[:2])
-    rows, heads, time, head_dim = q.shape
+    (rows, heads, time, head_dim), documents = q.shape, inputs[3].documents
     q, k = q * head_dim**-0.5, k.repeat_interleave(heads // k.size(1), 1)
     largest, entropy = q.new_full((), -math.inf), q.new_zeros(())
     queries = max(LOGITS_AT_ONCE // max(rows * heads * time, 1), 1)
     for start in range(0, time if rows else 0, queries):
         end = min(start + queries, time)
-        future = torch.ones(end - start, end, dtype=torch.bool, device=q.device).triu(start + 1)
-        logits = (q[:, :, start:end] @ k[:, :, :end].mT).masked_fill_(future, -1e30)
+        unseen = torch.ones(end - start, end, dtype=torch.bool, device=q.device).triu(start + 1)
+        if documents is not None:
+            numbers = documents.numbers[first::stride, None]
+            unseen = unseen | (numbers[:, :, start:end, None] != numbers[:, :, None, :end])
+        logits = (q[:, :, start:end] @ k[:, :, :end].mT).masked_fill_(unseen, -1e30)
         largest = torch.maximum(largest, logits.amax())
         log_weights = logits.log_softmax(-1).clamp_(min=-80)  # exp is slow where it underflows
         entropy -= (log_weights.exp() * log_weights).sum()

@@ -9,15 +9,20 @@ from normlab.configs.errors import InputError
 from normlab.configs.loading import flatten
 from normlab.configs.schema import DataConfig, ModelConfig, RunConfig
 from normlab.data.batches import Batches
-from normlab.data.cache import open_corpus
-from normlab.data.shards import Prepared
+from normlab.data.corpus import Corpus, open_corpus
+from normlab.training.pretrained import with_pretrained_shape
 from normlab.training.run_folder import RunFolder
+from normlab.training.schedules import learning_rate
+from normlab.training.stored_tensors import find_checkpoint
 
 log = logging.getLogger(__name__)
 
 MICRO_BATCH_TOKENS = 16_384
 # What makes a run the run it is. The other keys say how it is executed, and may change on resuming.
-_IDENTITY = ("model.", "optim.", "schedule.", "train.steps", "train.batch_size", "train.seed")
+_IDENTITY = ("model.", "optim.", "schedule.", "train.batch_size", "train.seed", "train.document_mask")
+_IDENTITY_OF_A_START = ("train.start_from", "train.weights_from")
+# What a checkpoint's tensors and its place in the data depend on.
+_INHERITED = ("model.", "optim.name", "optim.momentum", "train.batch_size")
 
 
 @dataclass(frozen=True)
@@ -26,12 +31,16 @@ class Job:
 
     config: RunConfig
     folder: RunFolder
-    corpus: Prepared
+    corpus: Corpus
     batches: Batches
     micro_batch_size: int
 
+    def is_done(self) -> bool:
+        return self.folder.is_done() and self.folder.config().train.steps == self.config.train.steps
 
-def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfig], Prepared] = open_corpus) -> Job:
+
+def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfig], Corpus] = open_corpus) -> Job:
+    config = with_pretrained_shape(config)
     micro_batch_size = choose_micro_batch_size(config, world_size)
     _report_idle_options(config.model)
     folder = RunFolder(Path(config.out_dir).expanduser())
@@ -39,14 +48,24 @@ def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfi
     corpus = open_data(config.data)
     batches = Batches(corpus, config.model.seq_len, config.train.batch_size, config.train.seed)
     check_folder(folder, config, corpus)
+    if config.train.start_from and not folder.checkpoint_steps():
+        _check_start(config, corpus)
+    if config.train.document_mask and corpus.tokenizer.end_id is None:
+        raise InputError("train.document_mask needs an end token. Name the tokens' tokenizer in data.tokenizer.")
     return Job(config, folder, corpus, batches, micro_batch_size)
 
 
-def check_folder(folder: RunFolder, config: RunConfig, corpus: Prepared | None = None) -> None:
+def check_folder(folder: RunFolder, config: RunConfig, corpus: Corpus | None = None) -> None:
     """The folder must be free, or hold this very run."""
     if not _has_history(folder):
         return
-    _check_same_settings(folder, config)
+    if changes := _differences(folder.config(), config, (*_IDENTITY, *_IDENTITY_OF_A_START)):
+        raise InputError(
+            f"{folder.path} holds a run with other settings ({changes}). "
+            "Restore them to resume it, or choose another out_dir."
+        )
+    if folder.config().train.steps != config.train.steps:
+        _check_extension(folder, config)
     if corpus and folder.summary()["data_sha256"] != corpus.sha256:
         raise InputError(
             f"{folder.path} holds a run on other tokens: the source, tokenizer or val_fraction has changed. "
@@ -88,15 +107,39 @@ def _has_history(folder: RunFolder) -> bool:
     return False
 
 
-def _check_same_settings(folder: RunFolder, config: RunConfig) -> None:
-    before, now = (flatten(each.model_dump(mode="json")) for each in (folder.config(), config))
-    changes = [
-        f"{key} was {before.get(key)}, now {now.get(key)}"
-        for key in {**before, **now}
-        if key.startswith(_IDENTITY) and before.get(key) != now.get(key)
-    ]
-    if changes:
+def _differences(earlier: RunConfig, config: RunConfig, prefixes: tuple[str, ...]) -> str:
+    before, now = (flatten(each.model_dump(mode="json")) for each in (earlier, config))
+    keys = [key for key in {**before, **now} if key.startswith(prefixes) and before.get(key) != now.get(key)]
+    return "; ".join(f"{key} was {before.get(key)}, now {now.get(key)}" for key in keys)
+
+
+def _check_extension(folder: RunFolder, config: RunConfig) -> None:
+    earlier, summary = folder.config(), folder.summary()
+    taken = range(1, max(folder.checkpoint_steps(), default=0) + 1)
+    changed = next((step for step in taken if learning_rate(earlier, step) != learning_rate(config, step)), None)
+    if config.train.steps < earlier.train.steps:
+        problem = "a run cannot be shortened"
+    elif summary["status"] == "pruned" or summary["verdict"] == "diverged":
+        problem = f"it ended as {summary['verdict']}"
+    elif changed:
+        problem = f"the learning rate of step {changed} would have been another"
+    else:
+        return
+    raise InputError(
+        f"{folder.path} holds a run with other settings (train.steps was {earlier.train.steps}, now "
+        f"{config.train.steps}), and {problem}. Choose another out_dir; train.start_from goes on from a checkpoint."
+    )
+
+
+def _check_start(config: RunConfig, corpus: Corpus) -> None:
+    parent, checkpoint = find_checkpoint(Path(str(config.train.start_from)).expanduser(), checked=None)
+    problem = _differences(parent.config(), config, _INHERITED)
+    if parent.summary()["tokenizer_sha256"] != corpus.tokenizer.sha256:
+        problem = f"it has another tokenizer, which data.tokenizer={parent.tokenizer_path} would use"
+    elif checkpoint.step >= config.train.steps:
+        problem = f"it is at step {checkpoint.step}, and train.steps is {config.train.steps}"
+    if problem:
         raise InputError(
-            f"{folder.path} holds a run with other settings ({'; '.join(changes)}). "
-            "Restore them to resume it, or choose another out_dir."
+            f"This run cannot go on from {checkpoint.path}: {problem}. "
+            "Mend that, or take only its weights with train.weights_from."
         )

@@ -4,50 +4,73 @@ import itertools
 import json
 import os
 import resource
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
 
-from normlab.configs.command import progress_bar
+from normlab.configs.command import NO_ROOM, progress_bar
+from normlab.configs.errors import InputError, Interruption
 from normlab.configs.storage import Json, strict, sync
 from normlab.training import post_mortem, verdict
 from normlab.training.board import Board
 from normlab.training.history import History
 from normlab.training.preflight import Job
+from normlab.training.provenance import record_start
+from normlab.training.run_folder import RunFolder
+
+
+class Past(NamedTuple):
+    """The steps that are taken already, and the run whose record has them."""
+
+    folder: RunFolder
+    steps: int
+
+    def rows(self) -> Iterator[Json]:
+        return itertools.islice(self.folder.metrics(), self.steps)
 
 
 class Recorder:
-    def __init__(self, job: Job, writes: bool, facts: Json, last_step: int) -> None:
-        """Opens the record after `last_step`, the checkpoint that the run goes on from."""
+    def __init__(self, job: Job, writes: bool, facts: Json, past: Past) -> None:
         self.job, self.folder, self.writes, self.facts = job, job.folder, writes, facts
         self.history = History(facts["unigram_loss"])
         self.train_s, self.val_loss = 0.0, None
-        for row in itertools.islice(self.folder.metrics(), last_step):
+        for row in past.rows():
             self._note(row)
+        if len(self.history) < past.steps:
+            raise InputError(f"{past.folder.metrics_path} ends before step {past.steps}. Restore it from a copy.")
         if writes:
-            self._open(last_step)
+            self._open(past)
 
-    def _open(self, last_step: int) -> None:
-        self.folder.path.mkdir(parents=True, exist_ok=True)
+    def _open(self, past: Past) -> None:
+        folder, config = self.folder, self.job.config
+        own_steps = past.steps if past.folder == folder else 0
+        folder.path.mkdir(parents=True, exist_ok=True)
         self.summarise("running")  # first: it marks the folder as ours
-        self.folder.write_config(self.job.config)
-        self.job.corpus.tokenizer.save(self.folder.tokenizer_path)
-        self.metrics = self.folder.metrics_path.open("ab")
-        with self.folder.metrics_path.open("rb") as file:
-            os.truncate(self.folder.metrics_path, sum(map(len, itertools.islice(file, last_step))))
-        self.board = Board(self.folder.tensorboard_path, self.job.config, last_step)
-        self.bar = progress_bar(
-            self.folder.path.name, total=self.job.config.train.steps, initial=last_step, unit="step"
-        )
+        folder.write_config(config)
+        self.job.corpus.tokenizer.save(folder.tokenizer_path)
+        record_start(folder, self.facts, past.steps)
+        self.metrics = folder.metrics_path.open("ab")
+        with folder.metrics_path.open("rb") as file:
+            os.truncate(folder.metrics_path, sum(map(len, itertools.islice(file, own_steps))))
+        self.board = Board(folder.tensorboard_path, config, own_steps)
+        for row in past.rows() if own_steps < past.steps else ():
+            self._write(row)
+        self.bar = progress_bar(folder.path.name, total=config.train.steps, initial=past.steps, unit="step")
 
     def add(self, row: Json) -> None:
         row = strict(row)
         self._note(row)
         if self.writes:
-            self.metrics.write(json.dumps(row, separators=(",", ":")).encode() + b"\n")
-            self.metrics.flush()
-            self.board.add(row)
+            self._write(row)
             shown = {"loss": row["loss"], "val": self.val_loss}
             self.bar.set_postfix_str(" ".join(f"{k} {v:.3f}" for k, v in shown.items() if v is not None), refresh=False)
-            self.bar.update()
+            with suppress(OSError):  # nobody may be reading any more
+                self.bar.update()
+
+    def _write(self, row: Json) -> None:
+        self.metrics.write(json.dumps(row, separators=(",", ":")).encode() + b"\n")
+        self.metrics.flush()
+        self.board.add(row)
 
     def _note(self, row: Json) -> None:
         self.history.add(row)
@@ -102,10 +125,10 @@ class Recorder:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if not self.writes:
             return
-        self.bar.close()
-        self.board.close()
-        self.metrics.close()
-        if isinstance(error, KeyboardInterrupt):
-            self.summarise("interrupted")
-        elif error:
-            self.summarise("crashed", error=f"{type(error).__name__}: {error}")
+        for part in (self.bar, self.board, self.metrics):
+            with suppress(OSError):
+                part.close()
+        if error:
+            is_outside = isinstance(error, Interruption | KeyboardInterrupt) or getattr(error, "errno", 0) in NO_ROOM
+            with suppress(OSError):  # on a full disk, the error in hand says more
+                self.summarise("interrupted" if is_outside else "crashed", error=f"{type(error).__name__}: {error}")

@@ -4,31 +4,38 @@ import logging
 from contextlib import nullcontext
 from importlib import import_module
 
-from normlab.configs.errors import EXIT_DIVERGED
+from normlab.configs.errors import EXIT_DIVERGED, EXIT_RESUMABLE
 from normlab.configs.locking import sole_writer
 from normlab.configs.schema import RunConfig
 from normlab.configs.storage import Json
 from normlab.training.launch import Launch
 from normlab.training.post_mortem import describe
-from normlab.training.preflight import preflight
+from normlab.training.preflight import check_folder, preflight
+from normlab.training.stopping import StopRequest, end_with_the_launcher
 
 log = logging.getLogger(__name__)
 
 
 def run(config: RunConfig, launch: Launch) -> int:
+    stop = StopRequest(config.train.max_minutes)
+    end_with_the_launcher(speaks=launch.local_rank == 0)
     if launch.local_rank:
         import_module("torch")  # a head start for the node's first rank, which prepares the data and reports mistakes
     job = preflight(config, launch.world_size)
-    if job.folder.is_done():
+    if job.is_done():
         log.info(f"{job.folder.path} is finished already. For another run, choose another out_dir.")
         summary = job.folder.summary()
     else:
         with sole_writer(job.folder.path) if launch.rank == 0 else nullcontext():
+            check_folder(job.folder, job.config, job.corpus)  # another job may have had the folder meanwhile
             from normlab.training.group import Group
             from normlab.training.loop import train
 
             with Group.joined(launch) as group:
-                summary = train(job, group)
+                summary = train(job, group, stop)
+    if summary["status"] == "interrupted":
+        log.info(f"{config.out_dir}: saved and stopped after step {summary['steps']:,}. The same command resumes it.")
+        return EXIT_RESUMABLE
     if launch.rank == 0:
         print(_outcome(config, summary), flush=True)
     return EXIT_DIVERGED if summary["verdict"] == "diverged" else 0

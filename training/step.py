@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 
 import numpy as np
@@ -19,17 +20,21 @@ from normlab.training.monitor import Monitor
 from normlab.training.parameter_measures import ParameterMeasures
 from normlab.training.preflight import Job
 from normlab.training.schedules import learning_rate
+from normlab.training.stopping import StopRequest
 
 log = logging.getLogger(__name__)
 
 
 class Stepper:
-    def __init__(self, job: Job, engine: Engine, guard: Guard) -> None:
+    def __init__(self, job: Job, engine: Engine, guard: Guard, stop: StopRequest) -> None:
         self.config, self.batches, self.engine, self.guard = job.config, job.batches, engine, guard
         self.unigram_losses = job.corpus.unigram_losses()
         self.monitor = Monitor(engine.model, engine.group)
         self.measures = ParameterMeasures({s.name: s.shape for s in engine.shards}, job.config.model.n_layer)
         self.kernel = KernelWatch(job.config.model, engine.setup)
+        self.stop, self.must_stop = stop, False
+        self._loader = ThreadPoolExecutor(1)
+        self._loading: dict[int, Future] = {}
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -42,20 +47,19 @@ class Stepper:
         if config.model.dropout or config.model.attention_drop_rate:
             torch.manual_seed(derive_seed(config.train.seed, step, group.rank))  # so no RNG state needs saving
 
-        rows = self.batches.rows(step, group.rank, group.world_size)
-        first_rows = range(group.rank * len(rows), (group.rank + 1) * len(rows), engine.micro_batch_size)
-        micro_batches = dict(zip(first_rows, engine.micro_batches(rows), strict=True))
-        means = torch.tensor([0.0, mean_unigram_loss(rows, self.unigram_losses)], dtype=torch.float64)
+        micro_batches, unigram_loss = self._batch(step)
+        means = torch.tensor([0.0, unigram_loss, self.stop.is_due()], dtype=torch.float64)
         means = means.to(group.device, non_blocking=True)
         for first_row, micro_batch in micro_batches.items():
             with self.monitor.watching(first_row) if watched else nullcontext(), self.kernel.watching():
-                cross_entropy, objective = engine.forward(micro_batch, is_last=first_row == first_rows[-1])
+                cross_entropy, objective = engine.forward(micro_batch, is_last=first_row == max(micro_batches))
             engine.backward(objective * guard.loss_scale)
             means[0] += cross_entropy / len(micro_batches)
 
         # The step's one exchange and one host sync. From here on, every rank has the same numbers.
         totals = group.sum(torch.cat([means / group.world_size, engine.local_grad_squares()])).cpu().numpy()
-        (loss, unigram_loss), grad_squares = totals[:2].tolist(), totals[2:] / guard.loss_scale**2
+        (loss, unigram_loss, stops), grad_squares = totals[:3].tolist(), totals[3:] / guard.loss_scale**2
+        self.must_stop = stops > 0
         grad_norm, lr = math.sqrt(grad_squares.sum()), learning_rate(config, step)
         row: Json = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, "batch_unigram_loss": unigram_loss}
         if guard.fp16_scale:
@@ -77,6 +81,23 @@ class Stepper:
         started = self._clock
         self.restart_clock()
         return row | {"step_s": self._clock - started}
+
+    def _batch(self, step: int) -> tuple[dict[int, Tensor], float]:
+        """The next step's is read from the disk while this one runs."""
+        mine = self._loading.pop(step, None) or self._loader.submit(self._load, step)
+        batch = mine.result()
+        self._loading[step + 1] = self._loader.submit(self._load, step + 1)
+        return batch
+
+    def _load(self, step: int) -> tuple[dict[int, Tensor], float]:
+        """This rank's micro-batches by their first row in the global batch, and their unigram loss."""
+        engine, rank = self.engine, self.engine.group.rank
+        if engine.group.device.type == "cuda":
+            torch.cuda.set_device(engine.group.device)  # a thread starts on GPU 0, and would pin through it
+        rows = self.batches.rows(step, rank, engine.group.world_size)
+        first_rows = range(rank * len(rows), (rank + 1) * len(rows), engine.micro_batch_size)
+        micro_batches = dict(zip(first_rows, engine.micro_batches(rows), strict=True))
+        return micro_batches, mean_unigram_loss(rows, self.unigram_losses)
 
     def _is_monitored(self, step: int) -> bool:
         """A collapse can be over in ten steps, so the start and the steps after an alarm are all looked at."""

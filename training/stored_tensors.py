@@ -1,14 +1,19 @@
-"""Reading named tensors from a checkpoint. Needs neither DeepSpeed nor a GPU."""
+"""Reading named tensors from a checkpoint. Needs neither DeepSpeed nor a GPU, and torch only for a tensor."""
 
+import hashlib
+import json
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from safetensors import safe_open
-from torch import Tensor
 
-from normlab.configs.errors import InputError
-from normlab.configs.storage import file_sha256, read_json
+from normlab.configs.errors import InputError, NewerFormat
+from normlab.configs.storage import Json, file_sha256, read_json, strict, write_json
 from normlab.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -23,36 +28,51 @@ class Checkpoint:
         self.step: int = self.index["step"]
         self._file_of = {name: file for file, entry in self.index["files"].items() for name in entry["tensors"]}
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> "Tensor":
         with safe_open(self.path / self._file_of[name], "pt") as file:
             return file.get_tensor(name)
 
-    def weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def weight(self, name: str, shape: tuple[int, ...]) -> "Tensor":
         tensor = self.tensor(name) if name in self._file_of else None
         if tensor is None or tensor.shape != shape:
             raise InputError(f"{self.path} has no {name} of shape {shape}. Use the model config that it was made with.")
         return tensor
 
-    def damaged_files(self, prefix: str = "", share: slice = slice(None)) -> list[str]:
-        """Those of the files, or of a rank's share of them, that are missing or fail their checksum."""
-        files = [(name, entry["sha256"]) for name, entry in self.index["files"].items() if name.startswith(prefix)]
-        return [
-            name
-            for name, digest in files[share]
-            if not (self.path / name).is_file() or file_sha256(self.path / name) != digest
-        ]
+
+def write_index(path: Path, index: Json) -> None:
+    write_json(path / INDEX_FILE, index | {"sha256": _digest(index)}, FORMAT_VERSION)
 
 
-def find_weights(path: Path) -> tuple[RunFolder, Checkpoint]:
-    """A checkpoint folder and its run, or a run and its newest checkpoint."""
-    if (path / INDEX_FILE).is_file():
-        folder, checkpoint = RunFolder.existing(path.resolve().parents[1]), Checkpoint(path)
-    else:
-        folder = RunFolder.existing(path)
-        steps = folder.checkpoint_steps()
-        if not steps:
-            raise InputError(f"{path} has no checkpoint. Train it further, or with a smaller checkpoint.every.")
-        checkpoint = Checkpoint(folder.checkpoint_path(steps[-1]))
-    if damaged := checkpoint.damaged_files("model"):
-        raise InputError(f"{checkpoint.path / damaged[0]} is damaged. Restore it, or name an older checkpoint.")
-    return folder, checkpoint
+def _digest(index: Json) -> str:
+    content = {key: value for key, value in index.items() if key not in ("sha256", "format_version")}
+    return hashlib.sha256(json.dumps(strict(content), sort_keys=True).encode()).hexdigest()
+
+
+def find_damage(path: Path, prefix: str = "", share: slice = slice(None)) -> str | None:
+    """A file of the checkpoint that is missing or fails its checksum."""
+    try:
+        index = read_json(path / INDEX_FILE, FORMAT_VERSION)
+    except NewerFormat:
+        raise
+    except InputError:
+        return INDEX_FILE
+    if index.get("sha256") != _digest(index):
+        return INDEX_FILE
+    files = [(name, entry["sha256"]) for name, entry in index["files"].items() if name.startswith(prefix)]
+    damaged = (name for name, sha in files[share] if not (path / name).is_file() or file_sha256(path / name) != sha)
+    return next(damaged, None)
+
+
+def find_checkpoint(path: Path, checked: str | None = "model") -> tuple[RunFolder, Checkpoint]:
+    """A checkpoint and its run, or a run and its newest checkpoint whose files named `checked`… are whole."""
+    is_checkpoint = path.resolve().parent.name == "checkpoints" and not RunFolder(path).exists()
+    folder = RunFolder.existing(path.resolve().parents[1] if is_checkpoint else path)
+    paths = [path] if is_checkpoint else [folder.checkpoint_path(step) for step in reversed(folder.checkpoint_steps())]
+    if not (paths and paths[0].is_dir()):
+        raise InputError(f"{path} has no checkpoint. Name one that exists, or train with a smaller checkpoint.every.")
+    for each in paths:
+        if checked is None or not (damage := find_damage(each, checked)):
+            return folder, Checkpoint(each)
+        if each != paths[-1]:
+            log.warning(f"{each / damage} is damaged. Falling back to the checkpoint before.")
+    raise InputError(f"{paths[-1] / str(damage)} is damaged. Restore it, or name another checkpoint.")

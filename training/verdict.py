@@ -48,7 +48,9 @@ def judge(history: History, val_loss: float | None, warmup_steps: int) -> Verdic
     if len(losses) < MIN_STALL_STEPS or len(losses) <= warmup_steps:
         return Verdict(None, "it has not passed the unigram loss, but is too short to be called stalled")
     sixths = [_level(part) for part in np.array_split(relative, 6)]
-    if sixths[2] - sixths[5] > LEARNED and not spikes and max(sixths[1:]) <= sixths[0]:
+    # Three standard errors of a difference between two medians.
+    noise = 3 * 1.253 * _sigma(relative[np.isfinite(relative)]) * math.sqrt(2 / (len(relative) / 6))
+    if sixths[2] - sixths[5] > max(LEARNED, noise) and not spikes and max(sixths[1:]) <= sixths[0]:
         return Verdict(None, "it has not passed the unigram loss, but was still improving")
     return Verdict("stalled", f"it ended at {val_loss:.3f}, no better than the unigram loss of {unigram:.3f}")
 
@@ -62,10 +64,8 @@ def find_spikes(history: History) -> list[int]:
     if len(finite) > SPIKE_WINDOW:
         values = relative[finite]
         before = sliding_window_view(values[:-1], SPIKE_WINDOW)
-        # The spread of the steps between neighbours, which a trend does not inflate.
-        sigma = 1.4826 * np.median(np.abs(np.diff(before)), axis=1) / math.sqrt(2)
         rise = values[SPIKE_WINDOW:] - np.median(before, axis=1)
-        high[finite[SPIKE_WINDOW:]] |= rise > np.maximum(SPIKE_SIGMAS * sigma, SPIKE_RISE)
+        high[finite[SPIKE_WINDOW:]] |= rise > np.maximum(SPIKE_SIGMAS * _sigma(before), SPIKE_RISE)
     return _episodes(high, gap=SPIKE_WINDOW // 4)
 
 
@@ -79,6 +79,11 @@ def find_troubles(history: History) -> list[int]:
         marked[max(step - 1 - LEVEL_STEPS, 0) : step - 1] = False  # the spike dates a climb more exactly
         marked[step - 1] = True
     return _episodes(marked, gap=LEVEL_STEPS)
+
+
+def _sigma(values: np.ndarray) -> np.ndarray:
+    """The noise along the last axis, from the steps between neighbours, which a trend does not inflate."""
+    return 1.4826 * np.median(np.abs(np.diff(values)), axis=-1) / math.sqrt(2)
 
 
 def _episodes(marked: np.ndarray, gap: int) -> list[int]:

@@ -1,12 +1,14 @@
 import json
 
+from tokenizers import ByteLevelBPETokenizer
+
 from normlab.configs.schema import DataConfig
-from normlab.data.cache import open_corpus
+from normlab.data.corpus import open_corpus
 
 
 def prepared(source, **settings):
     sources = [str(each) for each in source] if isinstance(source, list) else str(source)
-    return open_corpus(DataConfig(**{"source": sources, "tokenizer": "byte"} | settings))
+    return open_corpus(DataConfig(**{"source": sources, "tokenizer": "byte"} | settings)).parts[0]
 
 
 def documents(corpus, side):
@@ -28,3 +30,10 @@ def all_documents(corpus):
 def write_json_lines(path, texts, field="text"):
     path.write_text("".join(json.dumps({"id": i, field: text}) + "\n" for i, text in enumerate(texts)))
     return path
+
+
+def byte_level_bpe(texts):
+    """A tokenizer of GPT-2's kind."""
+    backend = ByteLevelBPETokenizer()
+    backend.train_from_iterator(texts, vocab_size=320, special_tokens=["<|endoftext|>"], show_progress=False)
+    return backend

@@ -6,23 +6,30 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from normlab.data.batches import PADDING, Batches, evaluation_rows, shuffled
+from normlab.data.corpus import Corpus
 
 
 class Counting:
     """A stream whose every token is its own position."""
 
-    def __init__(self, length):
-        self.length = length
+    def __init__(self, length, first=0):
+        self.length, self.first = length, first
 
     def __len__(self):
         return self.length
 
     def read(self, start, count):
-        return np.arange(start, min(start + count, self.length))
+        return self.first + np.arange(start, min(start + count, self.length))
+
+
+def counting_corpus(lengths, weights=None):
+    """Source i counts from i · 10¹⁵."""
+    parts = [SimpleNamespace(train=Counting(length, i * 10**15), val=Counting(2)) for i, length in enumerate(lengths)]
+    return Corpus(parts, weights)
 
 
 def batches(length, seq_len, batch_size, seed=0):
-    return Batches(SimpleNamespace(train=Counting(length), val=Counting(2)), seq_len, batch_size, seed)
+    return Batches(counting_corpus([length]), seq_len, batch_size, seed)
 
 
 @given(st.integers(1, 600), st.integers(0, 2**64 - 1))
@@ -63,3 +70,17 @@ def test_evaluation_scores_every_token_but_the_first_once(length, seq_len):
 
 def test_a_capped_evaluation_is_spread_over_the_split():
     assert evaluation_rows(Counting(1001), 10, 40)[:, 0].tolist() == [0, 250, 500, 750]
+
+
+@given(st.lists(st.floats(0.01, 10), min_size=2, max_size=4), st.sampled_from([1, 7, 10**7]))
+def test_every_batch_of_a_mixture_has_its_shares_and_no_repeat(weights, step):
+    starts = Batches(counting_corpus([10**12] * len(weights), weights), 4, 100, 0).rows(step)[:, 0]
+    counts = np.bincount(starts // 10**15, minlength=len(weights))
+    assert np.abs(counts - 100 * np.array(weights) / sum(weights)).max() < len(weights)
+    assert len(set(starts)) == 100
+
+
+def test_without_weights_an_epoch_sees_each_window_of_each_source_once():
+    starts = Batches(counting_corpus([4 * 31, 4 * 8, 4 * 64]), 4, 100, 0).rows(1)[:, 0]
+    assert len(set(starts)) == 100
+    assert np.bincount(starts // 10**15).tolist() == [30, 7, 63]

@@ -1,15 +1,23 @@
-import gzip
+import itertools
 import os
+import pickle
+import signal
+from functools import partial
+from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
+import normlab
+from normlab.cli import main
 from normlab.configs.errors import InputError
-from normlab.data import cache, shards, split
+from normlab.configs.schema import DataConfig
+from normlab.data import prepare, shards, split, tokenizing
+from normlab.data.corpus import open_corpus
 from normlab.data.sources import find_files
 from tests.data.corpora import all_documents, documents, prepared, write_json_lines
+from tests.support import column, start_ranks, wait_for
 
 TEXTS = ["2020-01-01", "007", "NA", "  spaced \n\n\tout ", "naïve ▁ 日本", *(f"document {i}" for i in range(40))]
 
@@ -26,16 +34,6 @@ def test_a_single_text_file_keeps_its_tail_for_validation(tmp_path):
 def test_the_tokenizer_never_sees_validation_text(tmp_path):
     (tmp_path / "one.txt").write_text("é" * 900 + "ß" * 100)
     assert prepared(tmp_path / "one.txt", tokenizer="char").tokenizer.characters == ["é"]
-
-
-def test_records_keep_their_text(tmp_path):
-    lines = write_json_lines(tmp_path / "a.jsonl", TEXTS)
-    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.read_bytes()))
-    pq.write_table(pa.table({"id": range(len(TEXTS)), "text": TEXTS}), tmp_path / "a [1].parquet")
-    for name in ("a.jsonl", "a.jsonl.gz", "a [1].parquet"):
-        corpus = prepared(tmp_path / name)
-        assert all_documents(corpus) == sorted(TEXTS)
-        assert corpus.meta["documents"] == len(TEXTS)
 
 
 @pytest.mark.parametrize("count", [2, 200, 3000])
@@ -57,16 +55,16 @@ def test_folders_globs_and_lists(tmp_path, caplog):
 
 
 def test_the_builtin_corpus_is_the_standard_library():
-    files = find_files(["builtin"])
-    assert any(path.samefile(os.__file__) for path in files)
-    assert 5e6 < sum(path.stat().st_size for path in files) < 20e6
+    files = find_files(["builtin"], DataConfig())
+    assert any(Path(file.location).samefile(os.__file__) for file in files)
+    assert 5e6 < sum(file.size for file in files) < 20e6
 
 
 def test_the_cache_is_used_until_the_source_changes(tmp_path, monkeypatch):
     path = write_json_lines(tmp_path / "a.jsonl", ["one", "two"])
     first = prepared(path)
     with monkeypatch.context() as patched:
-        patched.setattr(cache, "prepare", lambda *_: pytest.fail("prepared twice"))
+        patched.setattr(prepare, "tokenize", lambda *_: pytest.fail("prepared twice"))
         assert prepared(path).folder == first.folder
     stat = path.stat()
     write_json_lines(path, ["one", "six"])
@@ -83,18 +81,112 @@ def test_tokens_read_across_shards(tmp_path, monkeypatch):
     assert np.array_equal(np.load(corpus.folder / shards.COUNTS_FILE), np.bincount(tokens, minlength=257))
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', r"a.jsonl, line 3: not JSON"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": 5}\n', r"a.jsonl, line 2: 'text' holds no text"),
-        ("a.jsonl", b'{"title": "a", "body": "b"}\n', r"'title', 'body'.*--text-field"),
-        ("a.txt", "one\ncafé\n".encode("cp1252"), r"a.txt, line 2: not valid utf-8.*--encoding"),
-        ("a.txt", b"", "no text"),
-        ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-9], "cut short"),
-    ],
-)
-def test_bad_files_are_named(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        prepared(tmp_path / name)
+def stored(folder):
+    return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def die_after_batches(count):
+    tokenizing.BATCH_CHARS, tokenizing.SAVE_EVERY_S, shards.SHARD_TOKENS = 2000, 0, 3000
+    save, calls = tokenizing._save_progress, itertools.count(1)
+
+    def save_or_die(folder, progress):  # the tokens are on the disk, and the progress file does not know
+        if next(calls) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+        save(folder, progress)
+
+    tokenizing._save_progress = save_or_die
+
+
+def test_a_killed_job_goes_on_and_its_folder_is_never_taken_for_finished(tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    write_json_lines(source / "a.jsonl", [None, "", *(f"document {i}" for i in range(300))])
+    (source / "b.txt").write_text("word after word " * 9000)
+
+    def job(name, fatal_batch):
+        flags = ["--out", str(tmp_path / name), "--vocab-size", "300", "--skip-broken"]
+        return wait_for(start_ranks(["prepare", str(source), *flags], 1, partial(die_after_batches, fatal_batch)))
+
+    assert job("killed", 5) == job("killed", 12) == [-signal.SIGKILL]
+    with pytest.raises(InputError, match="half prepared"):
+        prepared(tmp_path / "killed")
+    assert job("killed", 0) == job("unbroken", 0) == [0]
+    assert stored(tmp_path / "killed") == stored(tmp_path / "unbroken")
+    assert prepared(tmp_path / "killed").meta["skipped_records"] == 1
+
+
+def test_prepare_overwrites_nothing_and_its_folder_trains(runs, corpus, capsys):
+    out = runs.folder / "tokens é"
+    command = ["prepare", str(corpus), "--out", str(out), "--tokenizer", "char"]
+    assert main(command) == 0
+    before = stored(out)
+    assert main(command) == 0
+    assert main([*command, "--val-fraction", "0.2"]) == 2
+    assert main([*command, "--out", str(runs.folder)]) == 2
+    assert "other files or settings" in (said := capsys.readouterr().err) and "not empty" in said
+    assert stored(out) == before
+    assert column(runs.train(f"data.source={out}"), "loss") == column(runs.train(), "loss")
+
+
+def test_a_token_cap(tmp_path, corpus):
+    records = write_json_lines(tmp_path / "a.jsonl", [f"document {i}" for i in range(3000)])
+    for source in (records, corpus):
+        capped, whole = prepared(source, max_tokens=1000), prepared(source)
+        assert (len(capped.train), len(capped.val)) == (900, 100)
+        assert np.array_equal(capped.train.read(0, 900), whole.train.read(0, 900))
+
+
+def test_more_than_65536_entries_in_a_tokenizer_json(runs):
+    path = runs.folder / "tokenizer.json"
+
+    def save(first_id):
+        backend = Tokenizer(models.WordLevel({f"w{i}": (first_id + i) % 70_000 for i in range(70_000)}, "w0"))
+        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        backend.save(str(path))
+
+    source = write_json_lines(runs.folder / "a.jsonl", [f"w{69_000 + i} w65536 w1" for i in range(200)])
+    save(0)
+    corpus = prepared(source, tokenizer=str(path))
+    assert corpus.train.read(1, 3).tolist() == [65_536, 1, 70_000]  # it had no end token, and got one
+    run = runs.train(f"data.source={source}", f"data.tokenizer={path}", "train.steps=2", "train.eval_tokens=16")
+    assert normlab.load(run.path)[1].encode("w69999") == [69_999]
+    save(5)
+    assert prepared(source, tokenizer=str(path)).train.read(1, 1).tolist() == [65_541]
+
+
+class Hostile:
+    def __reduce__(self):
+        return print, ("this ran",)
+
+
+def test_nanogpts_bins_are_used_as_they_are(runs, capsys):
+    folder, ids = runs.folder / "bins", np.random.default_rng(0).integers(0, 3, 3000).astype(np.uint16)
+    folder.mkdir()
+    ids[:2700].tofile(folder / "train.bin")
+    ids[2700:].tofile(folder / "val.bin")
+    corpus = prepared(folder / "train.bin", tokenizer="bpe")
+    assert np.array_equal(corpus.train.read(0, 3000), ids[:2700]) and np.array_equal(
+        corpus.val.read(0, 300), ids[2700:]
+    )
+    assert (corpus.tokenizer.vocab_size, corpus.tokenizer.decode([2, 0])) == (3, "2 0")
+    (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 3, "itos": dict(enumerate("ba\n"))}))
+    assert normlab.load(runs.train(f"data.source={folder}").path)[1].encode("ab") == [1, 0]
+    (folder / "meta.pkl").write_bytes(pickle.dumps(Hostile()))
+    with pytest.raises(InputError, match="refers to builtins"):
+        prepared(folder)
+    assert "this ran" not in capsys.readouterr().out
+
+
+def test_sources_are_mixed_by_weight_on_one_tokenizer(runs, corpus):
+    shared = [f"{i} shared" for i in range(100)]
+    letters = write_json_lines(runs.folder / "a.jsonl", [*shared, *("a" * (20 + i) for i in range(100))])
+    digits = write_json_lines(runs.folder / "b.jsonl", [*shared, *("7" * (20 + i) for i in range(30))])
+    config = DataConfig(source=[str(letters), str(digits)], weights=[1, 3], tokenizer="char")
+    mixture = open_corpus(config)
+    train, val = ({text for part in mixture.parts for text in documents(part, side)} for side in ("train", "val"))
+    assert val & set(shared) and not train & val
+    assert {"a", "7"} <= set(mixture.tokenizer.characters)
+    run = runs.train(f"data.source=[{letters}, {digits}]", "data.weights=[1, 3]")
+    assert run.summary()["epochs"] == pytest.approx(60 / (len(mixture.parts[1].train) // 16 - 1))
+    with pytest.raises(InputError, match="another tokenizer"):
+        open_corpus(DataConfig(source=[str(mixture.parts[0].folder), str(prepared(corpus).folder)]))

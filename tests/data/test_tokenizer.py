@@ -5,8 +5,10 @@ import sentencepiece
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from normlab.data.readers import PIECE_CHARS, pieces
-from normlab.data.tokenizer import END_PIECE, CharTokenizer, SentencePieceTokenizer, given_tokenizer, load_tokenizer
+from normlab.data.documents import PIECE_CHARS, pieces
+from normlab.data.tokenizer import END_PIECE, CharTokenizer, JsonTokenizer, SentencePieceTokenizer
+from normlab.data.tokenizer_files import given_tokenizer, load_tokenizer
+from tests.data.corpora import byte_level_bpe
 from tests.support import sentences
 
 SAMPLE = [sentences(random.Random(0), 300), "def f(x):\n        return x  # 日本語\n\n\n" * 50]
@@ -14,6 +16,7 @@ TOKENIZERS = {
     "bpe": SentencePieceTokenizer.train(SAMPLE, 400),
     "char": CharTokenizer.train(SAMPLE),
     "byte": given_tokenizer("byte"),
+    "json": JsonTokenizer(byte_level_bpe(SAMPLE).to_str().encode()),
 }
 awkward_text = st.text() | st.text(" \t\r\n\0▁é日a0<>\ufeff\ufffd😀")
 
@@ -56,8 +59,8 @@ def test_a_long_document_in_pieces_gives_the_ids_of_the_whole(foreign, tmp_path)
         lines = iter(text.splitlines())
         sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_prefix=tmp_path / "m", vocab_size=45)
         tokenizer = given_tokenizer(str(tmp_path / "m.model"))
-    first, *rest = pieces(text)
-    assert len(rest) > 3
-    assert max(map(len, rest)) <= PIECE_CHARS
-    ids = tokenizer.encode(first) + [token for piece in rest for token in tokenizer.encode_continuation(piece)]
+    parts = list(pieces(text))
+    assert len(parts) > 4
+    assert max(map(len, parts)) <= PIECE_CHARS
+    ids = [token for piece in tokenizer.encode_pieces(parts, [True] + [False] * (len(parts) - 1)) for token in piece]
     assert ids == tokenizer.processor.encode(text)

@@ -7,7 +7,7 @@ from torch import nn
 from normlab.configs.parsing import parse_value
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import ModelConfig
-from normlab.model.attention import rotation_at
+from normlab.model.attention import Scope, rotation_at
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
 from tests.model.formulas import reference_logits
@@ -71,7 +71,7 @@ def test_blocks_equal_pytorchs_encoder_layer(placement):
     layer.norm1.load_state_dict(getattr(block.attention, slot).state_dict())
     layer.norm2.load_state_dict(getattr(block.mlp, slot).state_dict())
     x = torch.randn(2, 9, 16).double()
-    torch.testing.assert_close(block(x), layer(x, nn.Transformer.generate_square_subsequent_mask(9).double()))
+    torch.testing.assert_close(block(x, Scope()), layer(x, nn.Transformer.generate_square_subsequent_mask(9).double()))
 
 
 @given(options, st.integers(1, 8))

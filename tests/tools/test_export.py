@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import normlab
 from normlab.cli import main
 from normlab.data.batches import evaluation_rows
-from normlab.data.cache import open_corpus
+from normlab.data.corpus import open_corpus
 from tests.support import ROOT, shell
 
 
@@ -23,7 +23,7 @@ def export(trained, tmp_path_factory):
 
 
 def test_a_loaded_run_or_export_gives_the_runs_validation_loss(trained, export):
-    rows = torch.from_numpy(evaluation_rows(open_corpus(trained.config().data).val, 16, 600))
+    rows = torch.from_numpy(evaluation_rows(open_corpus(trained.config().data).parts[0].val, 16, 600))
     for path in (trained.path, trained.checkpoint_path(60), export):
         model, tokenizer = normlab.load(path)
         loss = F.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())

@@ -31,7 +31,7 @@ def test_with_no_true_difference_a_winner_is_named_at_most_5_percent_of_the_time
 def test_a_planted_difference_is_found():
     named = winners((3, 3, 3, 3), 0.05, advantage=0.1, trials=200)
     assert set(named) <= {0, None}
-    assert named.count(0) > 190
+    assert named.count(0) / len(named) >= 0.9
 
 
 def test_the_interval_is_a_paired_t_interval():

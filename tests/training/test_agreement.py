@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from normlab.data.cache import open_corpus
+from normlab.data.corpus import open_corpus
 from normlab.model.init import initial_tensor
 from normlab.training.run_folder import RunFolder
 from tests.support import BIN, ROOT, assert_same_tensors, column, free_port, plain_loop, shell, stored_tensors
@@ -125,7 +125,7 @@ def test_mixed_precision_against_fp32(runs, stage, precision, tolerance):
 def test_validation_loss_covers_the_whole_split(runs):
     run = runs.train("train.eval_tokens=1000000", "train.zero_stage=3", ranks=2)
     _, model = plain_loop(run.config())
-    corpus = open_corpus(run.config().data)
+    corpus = open_corpus(run.config().data).parts[0]
     tokens = torch.from_numpy(corpus.val.read(0, len(corpus.val)).astype(np.int64))
     assert (len(tokens) - 1) % 16  # so the last window is a short one
     logits = torch.cat([model(window[None])[0] for window in tokens[:-1].split(16)])

@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import ModelConfig
 from normlab.data.batches import Batches
-from normlab.data.cache import open_corpus
+from normlab.data.corpus import open_corpus
+from normlab.model.attention import Scope
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
 from normlab.training import monitor
@@ -44,7 +45,7 @@ def measures_by_hand(run):
         found["attention_entropy"] = torch.distributions.Categorical(logits=logits).entropy().mean()
         for name in ("attention", "mlp"):
             sublayer = getattr(block, name)
-            update = sublayer.branch(x)
+            update = sublayer.branch(x, Scope()) if name == "attention" else sublayer.branch(x)
             found |= {f"{name}_sum_rms": rms(x + update), f"{name}_branch_ratio": rms(update) / rms(x)}
             found[f"gain_{name}_sum"] = rms(sublayer.sum_norm.weight)
             x = sublayer.sum_norm(x + update)

@@ -1,16 +1,21 @@
 """A resumed run equals an unbroken one."""
 
 import os
+import resource
 import signal
+import sys
 from functools import partial
+from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from normlab.cli import main
+from normlab.training import checkpoints
 from normlab.training.step import Stepper
-from tests.support import assert_same_tensors, column, stored_tensors
+from tests.support import ROOT, assert_same_tensors, column, shell, stored_tensors, strict_json
 
 KILLED = -signal.SIGKILL
 SETTINGS = ["train.steps=16", "checkpoint.every=6", "schedule.warmup_steps=8"]
@@ -95,3 +100,95 @@ def test_a_users_own_files_are_not_overwritten(runs, capsys):
     (runs.folder / "run/config.yaml").write_text("# my notes")
     assert main(["train", *runs.arguments()]) == 2
     assert "would overwrite" in capsys.readouterr().err
+
+
+def test_steps_are_extended_only_where_no_past_rate_would_change(runs, capsys):
+    settings = ["schedule.name=inverse_sqrt", "schedule.warmup_steps=4"]
+    runs.train(*settings, name="longer")
+    longer, unbroken = runs.train(*settings, "train.steps=14", name="longer"), runs.train(*settings, "train.steps=14")
+    assert column(longer, "loss") == column(unbroken, "loss")
+    starts = strict_json((longer.path / "provenance.json").read_text())["starts"]
+    assert [start["after_step"] for start in starts] == [0, 10]
+    assert starts[0]["versions"]["torch"] == version("torch") and starts[0]["hardware"]["cores"] >= 1
+    assert starts[0]["data_sha256"] == unbroken.summary()["data_sha256"]
+    runs.train(name="run")
+    assert main(["train", *runs.arguments("train.steps=14")]) == 2
+    assert "the learning rate of step 2 would have been another" in capsys.readouterr().err
+
+
+def test_a_new_run_replays_another_from_a_checkpoint(runs, capsys):
+    settings = [*SETTINGS, "model.dropout=0.1", "monitor.first_steps=1"]
+    parent = runs.train(*settings)
+    start = f"train.start_from={parent.checkpoint_path(12)}"
+    replay = runs.train(*settings, start, "monitor.every=1")
+    assert column(replay, "loss") == column(parent, "loss")
+    assert [row["step"] for row in replay.metrics() if "layer_grad_norm" in row] == [1, 13, 14, 15, 16]
+    assert main(["train", *runs.arguments(*settings, start, "model.placement=post")]) == 2
+    assert "model.placement was pre, now post" in capsys.readouterr().err
+
+
+def test_a_new_run_takes_anothers_weights_shape_and_tokenizer(runs, trained):
+    run = runs.train(f"train.weights_from={trained.path}", "optim.lr=1e-9", "train.zero_stage=3", ranks=2)
+    assert run.summary()["val_loss"] == pytest.approx(trained.summary()["val_loss"], abs=1e-5)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[content.index(b'"updates": ') + 11 if path.suffix == ".json" else -9] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("optimizer-00001.safetensors", flip_a_bit),
+        ("checkpoint.json", flip_a_bit),
+        ("model-00000.safetensors", Path.unlink),
+    ],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(runs, file, damage):
+    settings = [*SETTINGS, "checkpoint.every=4"]
+    run = runs.train(*settings, name="run", ranks=2, patch=partial(die_at, 10), status=KILLED)
+    damage(run.checkpoint_path(8) / file)
+    done = shell(sys.executable, ROOT / "train.py", *runs.arguments(*settings))
+    assert "step-8 is damaged" in done.stderr and "Falling back to step 4" in done.stderr
+    np.testing.assert_allclose(column(run, "loss"), column(runs.train(*settings), "loss"), atol=1e-4, rtol=0)
+
+
+def fill_the_disk_at(full_step):
+    """From that step on, the kernel refuses the last rank any file over 4 kB."""
+    take = Stepper.take
+
+    def take_and_fill(self, step):
+        if step == full_step and not self.engine.group.is_main:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        return take(self, step)
+
+    Stepper.take = take_and_fill
+
+
+def test_a_full_disk_keeps_what_was_there(runs):
+    settings = [*SETTINGS, "checkpoint.keep=1"]
+    run = runs.train(*settings, name="run", ranks=2, patch=partial(fill_the_disk_at, 9), status=75)
+    assert "failed: File too large. The earlier checkpoints are whole" in run.summary()["error"]
+    assert [path.name for path in (run.path / "checkpoints").iterdir()] == ["step-6"]
+    assert runs.train(*settings, name="run", ranks=2).summary()["steps"] == 16
+
+
+def note_writes(log):
+    write = checkpoints._write
+
+    def write_and_note(path, tensors):
+        with log.open("a") as file:
+            print(os.environ["RANK"], sum(tensor.numel() for tensor in tensors.values()), file=file)
+        write(path, tensors)
+
+    checkpoints._write = write_and_note
+
+
+def test_saving_is_spread_over_the_ranks_a_part_at_a_time(runs):
+    run = runs.train("train.zero_stage=3", ranks=2, patch=partial(note_writes, runs.folder / "log"))
+    ranks, sizes = np.loadtxt(runs.folder / "log", int).T
+    assert sizes.sum() == 3 * run.summary()["params"]
+    assert sizes.max() < 0.6 * run.summary()["params"]
+    assert sizes[ranks == 1].sum() / sizes.sum() == pytest.approx(0.5, abs=0.1)

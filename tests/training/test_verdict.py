@@ -39,14 +39,14 @@ def test_post_ln_stalls_by_collapse_and_is_pruned(runs):
 
 
 def test_a_slow_starter_is_not_pruned(runs):
-    slow = ["model.n_layer=1", "model.init=gpt2", "optim.name=sgd", "optim.lr=0.004", "schedule.name=constant"]
+    slow = ["model.n_layer=1", "model.init=gpt2", "optim.name=sgd", "optim.lr=0.007", "schedule.name=constant"]
     run = runs.train(*slow, "train.steps=300", "train.prune=true")
     assert np.mean(column(run, "loss")[90:110]) > run.summary()["unigram_loss"]
     assert (run.summary()["status"], run.summary()["verdict"]) == ("finished", "stable")
 
 
 def test_a_finite_blow_up(runs):
-    summary = runs.train("optim.name=sgd", "optim.lr=30", "optim.clip=0", "train.steps=40", status=3).summary()
+    summary = runs.train("optim.name=sgd", "optim.lr=300", "optim.clip=0", "train.steps=40", status=3).summary()
     assert (summary["verdict"], summary["post_mortem"]["step"]) == ("diverged", 1)
     assert summary["val_loss"] > summary["initial_loss"]
     assert "optim.clip=1" in summary["post_mortem"]["advice"]

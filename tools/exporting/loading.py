@@ -11,11 +11,12 @@ from normlab.configs.errors import InputError
 from normlab.configs.loading import validate
 from normlab.configs.schema import ModelConfig
 from normlab.configs.storage import read_json
-from normlab.data.tokenizer import Tokenizer, load_tokenizer
+from normlab.data.tokenizer import Tokenizer
+from normlab.data.tokenizer_files import load_tokenizer
 from normlab.model.decoder import Decoder
 from normlab.tools.reporting.runs import REPORT_FILE, REPORT_VERSION
 from normlab.training.run_folder import RunFolder
-from normlab.training.stored_tensors import find_weights
+from normlab.training.stored_tensors import find_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def load_model(run_or_export: str | Path) -> tuple[Decoder, Tokenizer]:
     if (path / REPORT_FILE).is_file() and not RunFolder(path).exists():
         path = path / (read_json(path / REPORT_FILE, REPORT_VERSION)["best_run"] or "")
         log.info(f"Using the best run, {path}")
-    folder, checkpoint = find_weights(path)
+    folder, checkpoint = find_checkpoint(path)
     summary, tokenizer = folder.summary(), load_tokenizer(folder.tokenizer_path)
     if summary["verdict"] in ("stalled", "diverged") or summary["status"] != "finished":
         log.warning(f"The run is {summary['verdict'] or summary['status']}. Using its step {checkpoint.step}.")

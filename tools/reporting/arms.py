@@ -18,8 +18,10 @@ SENSITIVITY_RATES = (3e-4, 3e-1)
 Item = TypeVar("Item")
 
 # Keys that cannot change a result do not split runs into arms, unless a grid asks for that.
-_BOOKKEEPING = ("monitor.", "checkpoint.", "train.eval_every", "train.threads", "train.micro_batch_size", "train.prune")
+_BOOKKEEPING = ("monitor.", "checkpoint.", "train.eval_every", "train.prune", "train.max_minutes")
 _LAYOUT = (
+    "train.threads",
+    "train.micro_batch_size",
     "train.zero_stage",
     "train.compile",
     "train.activation_checkpointing",

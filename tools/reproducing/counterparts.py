@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from normlab.configs.errors import InputError
 from normlab.configs.loading import merge, nest
+from normlab.configs.storage import Json
 from normlab.configs.study import Study, build_study
 from normlab.tools.probing import line_chart
 from normlab.tools.reporting.runs import Run
@@ -22,9 +23,9 @@ EVALUATIONS = range(25, STEPS + 1, 25)
 WARMUP = 200
 SHORT_WARMUP = WARMUP // 8  # the paper's 500 steps against its 4,000
 RATE, SMALL_RATE, SGD_RATE = 3e-3, 3e-4, 1.0
-BASE = {
+BASE: Json = {
     "model": {
-        **{"n_layer": 8, "n_head": 2, "d_model": 32, "seq_len": 32},
+        **{"n_layer": 6, "n_head": 2, "d_model": 32, "seq_len": 32},
         **{"norm": "layernorm", "mlp": "relu", "init": "xavier", "bias": True},
     },
     "data": {"vocab_size": 512},
@@ -34,7 +35,7 @@ BASE = {
     "monitor": {"sample_tokens": 0},
 }
 SETTING = (
-    "Language-model counterpart, not the paper's task: 8 blocks of width 32, LayerNorm, Xavier init, "
+    "Language-model counterpart, not the paper's task: 6 blocks of width 32, LayerNorm, Xavier init, "
     f"{STEPS} steps, {len(SEEDS)} seeds"
 )
 
@@ -98,7 +99,7 @@ def _trains(trial: Trial, recipe: Recipe, reference: Recipe) -> bool:
 def needs_warmup(optimizer: str, lr: float, lab: Lab) -> Outcome:
     post, warm_post, pre, warm_pre = (Recipe(p, w, optimizer, lr) for p in ("post", "pre") for w in (0, WARMUP))
     trial = Trial(lab, post, warm_post, pre, warm_pre)
-    post_needs_it = _trains(trial, warm_post, warm_post) and not _trains(trial, post, warm_post)
+    post_needs_it = _trains(trial, warm_post, warm_pre) and not _trains(trial, post, warm_post)
     return trial.outcome(post_needs_it and _trains(trial, pre, warm_pre))
 
 
@@ -121,8 +122,8 @@ def gradients_after_warmup(lab: Lab) -> Outcome:
 
 def warmup_length(lab: Lab) -> Outcome:
     long, short, short_and_slow = Recipe("post", WARMUP), *(Recipe("post", SHORT_WARMUP, lr=RATE / n) for n in (1, 2))
-    trial = Trial(lab, long, short, short_and_slow)
-    return trial.outcome(_trains(trial, long, long) and not _trains(trial, short, long))
+    trial = Trial(lab, long, short, short_and_slow, pre := Recipe("pre", WARMUP))
+    return trial.outcome(_trains(trial, long, pre) and not _trains(trial, short, long))
 
 
 def radam(lab: Lab) -> Outcome:
@@ -135,7 +136,7 @@ def radam(lab: Lab) -> Outcome:
 def small_rate(lab: Lab) -> Outcome:
     slow, warm = Recipe("post", lr=SMALL_RATE, schedule="constant"), Recipe("post", WARMUP)
     trial = Trial(lab, slow, warm)
-    return trial.outcome(_trains(trial, slow, slow) and trial.gain(slow) < trial.gain(warm))
+    return trial.outcome(_trains(trial, slow, warm) and trial.gain(slow) < trial.gain(warm))
 
 
 def pre_is_sooner(lab: Lab) -> Outcome:
@@ -148,7 +149,9 @@ def pre_is_sooner(lab: Lab) -> Outcome:
     return trial.outcome(pre_step < post_step, note)
 
 
-_NEEDS_IT = "Without warmup Post-LN gains under half of what it gains with it, and Pre-LN at least half"
+_NEEDS_IT = (
+    "With warmup Post-LN gains half of what Pre-LN does. Without, it keeps under half of that; Pre-LN keeps more"
+)
 CLAIMS = [
     Claim(name, statement, XIONG, published, SETTING, criterion, check)
     for name, statement, published, criterion, check in (
@@ -177,21 +180,21 @@ CLAIMS = [
             "warmup_length",
             "Post-LN is sensitive to the warmup's length",
             "With 500 steps, BLEU 31.16 at rate 5e-4 and 2.77 at 1e-3",
-            "With an eighth of the warmup it gains under half",
+            "It gains half of what Pre-LN does, and under half as much with an eighth of the warmup",
             warmup_length,
         ),
         (
             "radam",
             "RAdam rescues Post-LN, and changes nothing for Pre-LN",
             "Figures",
-            "Post-LN gains half of what Pre-LN does, and twice what it did; Pre-LN's gain moves by under 10%",
+            "Post-LN gains half of what Pre-LN does, and twice what it does with Adam; Pre-LN's moves under 10%",
             radam,
         ),
         (
             "small_rate",
             "A small fixed rate trains Post-LN without warmup, slowly",
             "Figures",
-            "It learns on every seed, but less than with warmup",
+            "It gains less than with warmup, but at least half as much",
             small_rate,
         ),
         (

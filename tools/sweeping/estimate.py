@@ -7,7 +7,7 @@ from pathlib import Path
 from normlab.configs.errors import InputError
 from normlab.configs.loading import merge, nest
 from normlab.configs.schema import RunConfig
-from normlab.data.cache import open_corpus
+from normlab.data.corpus import open_corpus
 from normlab.tools.sweeping.pool import Pool
 from normlab.tools.sweeping.sweep_folder import last_words
 from normlab.training.run_folder import RunFolder
@@ -28,7 +28,9 @@ def expected_seconds(configs: list[RunConfig], pool: Pool) -> float:
                 raise InputError(f"A trial run crashed: {last_words(attempt)}")
             step_s = statistics.median(row["step_s"] for row in folder.metrics())
             costs[_shape(attempt.config)] = step_s, attempt.seconds - PILOT_STEPS * step_s
-    val_tokens = {shape: len(open_corpus(config.data).val) for shape, config in shapes.items()}
+    val_tokens = {
+        shape: sum(len(part.val) for part in open_corpus(config.data).parts) for shape, config in shapes.items()
+    }
     seconds = [_seconds(config, val_tokens[_shape(config)], *costs[_shape(config)]) for config in configs]
     return max(sum(seconds) / slots, max(seconds))
 

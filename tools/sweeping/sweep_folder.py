@@ -12,8 +12,7 @@ from normlab.configs.locking import sole_writer
 from normlab.configs.schema import DataConfig, RunConfig
 from normlab.configs.storage import write_json
 from normlab.configs.study import Cell, Study
-from normlab.data.cache import open_corpus
-from normlab.data.shards import Prepared
+from normlab.data.corpus import Corpus, open_corpus
 from normlab.tools.reporting.runs import SWEEP_FILE, SWEEP_VERSION
 from normlab.tools.sweeping.pool import LOG_FILE, Attempt, Pool
 from normlab.training.preflight import preflight
@@ -31,7 +30,7 @@ def place_runs(study: Study, out: Path) -> list[RunConfig]:
     known = {_identity(folder.config()): folder.path for folder in folders if folder.exists()}
     configs, corpora = [], {}
 
-    def open_once(data: DataConfig) -> Prepared:
+    def open_once(data: DataConfig) -> Corpus:
         if (key := data.model_dump_json()) not in corpora:
             corpora[key] = open_corpus(data)
         return corpora[key]

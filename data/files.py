@@ -1,0 +1,144 @@
+"""A source's files, here or on the Hub, decompressed and decoded as people save them, in constant memory."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import IO, Any
+
+from normlab.configs.errors import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+HUB_PREFIX = "hf://"
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+ENCODING_FLAG = "--encoding (data.encoding in a config)"
+
+_ZSTD_LONG_WINDOW: Any = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
+_DECOMPRESSORS: dict[bytes, Any] = {
+    b"\x1f\x8b": gzip.open,
+    b"\x28\xb5\x2f\xfd": lambda file: zstd.open(file, options=_ZSTD_LONG_WINDOW),
+    b"\x50\x2a\x4d\x18": zstd.open,  # pzstd starts with a frame to skip
+    b"BZh91AY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+def format_of(path: PurePath) -> str:
+    name = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
+    return name.suffix.lower()
+
+
+@dataclass(unsafe_hash=True)
+class SourceFile:
+    location: str  # an absolute path, or an hf:// address that names its commit
+    size: int
+    stamp: str = ""  # changes with the content
+    position: int = field(default=0, compare=False)  # how far the latest reader has come, in stored bytes
+
+    @classmethod
+    def local(cls, path: Path) -> "SourceFile":
+        stat = path.stat()  # the change time also moves where a tool restores the modification time
+        return cls(str(path.absolute()), stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}")
+
+    def __str__(self) -> str:
+        return self.location
+
+    @property
+    def format(self) -> str:
+        return format_of(PurePath(self.location))
+
+    @property
+    def is_remote(self) -> bool:
+        return self.location.startswith(HUB_PREFIX)
+
+    @contextmanager
+    def open_bytes(self) -> Iterator[Any]:
+        """Decompressed by what its first bytes say, not by its name."""
+        with self._open_stored() as stored:
+            file: Any = io.BufferedReader(_Metered(stored, self), 1 << 16)
+            opener = next((each for magic, each in _DECOMPRESSORS.items() if file.peek().startswith(magic)), None)
+            try:
+                yield io.BufferedReader(opener(file)) if opener else file
+            except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError) as error:
+                raise InputError(f"{self} is cut short or damaged ({error}). Fetch it again.") from None
+
+    @contextmanager
+    def open_text(self, named_encoding: str | None) -> Iterator[IO[str]]:
+        """The text, with "\\n" for every kind of line end. An encoding is never guessed."""
+        with self.open_bytes() as file:
+            encoding = self._encoding(file.peek()[:4096], named_encoding)
+            try:
+                yield io.TextIOWrapper(file, encoding)
+            except UnicodeError:
+                raise InputError(
+                    f"{self}, line {self._first_bad_line(encoding)}: not valid {encoding}. "
+                    f"Name the encoding with {ENCODING_FLAG}, such as cp1252 or shift_jis."
+                ) from None
+
+    def _open_stored(self) -> Any:
+        if self.is_remote:
+            from huggingface_hub import HfFileSystem
+
+            return HfFileSystem().open(self.location, "rb")
+        return Path(self.location).open("rb", buffering=0)
+
+    def _encoding(self, head: bytes, named: str | None) -> str:
+        if marked := next((encoding for mark, encoding in _MARKS.items() if head.startswith(mark)), None):
+            return marked
+        if named:
+            try:
+                "".encode(named)
+            except LookupError:
+                raise InputError(f"{named!r} is no known encoding. Try utf-8, cp1252, latin-1 or shift_jis.") from None
+            return named
+        if head.count(0) > len(head) // 50 or head.startswith((b"PK\3\4", b"%PDF-")):
+            raise InputError(
+                f"{self} is binary, or UTF-16 without a byte order mark. "
+                f"Unpack it or leave it out, or name utf-16-le or utf-16-be with {ENCODING_FLAG}."
+            )
+        return "utf-8"
+
+    def _first_bad_line(self, encoding: str) -> int:
+        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+        with self.open_bytes() as file:
+            try:
+                while part := file.readline(1 << 20):
+                    line += decoder.decode(part).count("\n")
+            except UnicodeError:
+                pass
+        return line
+
+
+class _Metered(io.RawIOBase):
+    """Keeps a file's `position`, for the progress bar."""
+
+    def __init__(self, stored: Any, source: SourceFile) -> None:
+        self.stored, self.source = stored, source
+        source.position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self.stored.readinto(buffer)
+        self.source.position += count
+        return count

@@ -1,0 +1,137 @@
+"""From files to a prepared folder: on every core, in flat memory, and resumable after a kill."""
+
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from normlab.configs.command import progress_bar
+from normlab.configs.cores import usable_cores
+from normlab.configs.schema import DataConfig
+from normlab.configs.storage import read_json, write_json
+from normlab.data import shards
+from normlab.data.files import SourceFile
+from normlab.data.readers import read_documents
+from normlab.data.records import Reading, Tally
+from normlab.data.split import Piece, Split
+from normlab.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+BATCH_CHARS = 1 << 18
+SAVE_EVERY_S = 2.0
+
+
+@dataclass
+class Progress:
+    """Where a killed job goes on from. The pieces of a file that are done are read again, but not tokenized."""
+
+    file: int = 0
+    pieces: int = 0
+    documents: int = 0
+    tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(shards.SIDES, 0))
+    tally: Tally = field(default_factory=Tally)  # of the files before `file`
+
+
+@dataclass
+class _Batch:
+    pieces: list[Piece]
+    after: tuple[int, int, Tally]  # Progress's file, pieces and tally
+    bytes_read: int
+
+
+def tokenize(
+    files: Sequence[SourceFile], config: DataConfig, split: Split, tokenizer: Tokenizer, folder: Path, recipe: str
+) -> None:
+    progress, dtype = _saved_progress(folder), shards.token_dtype(tokenizer.vocab_size)
+    writers = {side: shards.ShardWriter(folder, side, dtype, progress.tokens[side]) for side in shards.SIDES}
+    room = _room(config)
+    end = np.array([] if tokenizer.end_id is None or split.cut is not None else [tokenizer.end_id], dtype)
+
+    def is_wanted(piece: Piece) -> bool:
+        return writers[piece.side].tokens < room[piece.side]
+
+    def encode(pieces: list[Piece]) -> list[np.ndarray]:
+        encoded = tokenizer.encode_pieces([piece.text for piece in pieces], [piece.first for piece in pieces])
+        return [np.concatenate([ids, end]) if p.last else ids for p, ids in zip(pieces, encoded, strict=True)]
+
+    total = config.max_tokens or sum(file.size for file in files)
+    bar = progress_bar("tokenizing", total=total, unit="token" if config.max_tokens else "B", unit_scale=True, delay=1)
+    saved_at, tally = time.monotonic(), replace(progress.tally)
+    with bar, ThreadPoolExecutor(usable_cores()) as pool:
+        batches = _batches(files, config, split, replace(progress), tally)
+        wanted = (replace(batch, pieces=list(filter(is_wanted, batch.pieces))) for batch in batches)
+        for batch, encoded in _ahead((batch, pool.submit(encode, batch.pieces)) for batch in wanted):
+            for piece, ids in zip(batch.pieces, encoded, strict=True):
+                if is_wanted(piece):
+                    writers[piece.side].append(ids[: room[piece.side] - writers[piece.side].tokens])
+                    progress.documents += piece.first
+            progress.file, progress.pieces, progress.tally = batch.after
+            progress.tokens = {side: writer.tokens for side, writer in writers.items()}
+            bar.update((sum(progress.tokens.values()) if config.max_tokens else batch.bytes_read) - bar.n)
+            if progress.tokens == room:
+                break
+            if time.monotonic() - saved_at > SAVE_EVERY_S:
+                for writer in writers.values():
+                    writer.sync()
+                _save_progress(folder, progress)
+                saved_at = time.monotonic()
+    for writer in writers.values():
+        writer.close()
+    facts = {"documents": progress.documents, **asdict(tally), "recipe": recipe}
+    shards.finish_folder(folder, tokenizer, dtype, {side: writer.paths for side, writer in writers.items()}, facts)
+
+
+def _room(config: DataConfig) -> dict[str, int]:
+    """The tokens that each side may take."""
+    cap = config.max_tokens or 1 << 62
+    val = max(round(cap * config.val_fraction), 2)
+    return {"train": max(cap - val, 0), "val": val}
+
+
+def _batches(
+    files: Sequence[SourceFile], config: DataConfig, split: Split, start: Progress, tally: Tally
+) -> Iterator[_Batch]:
+    before = sum(file.size for file in files[: start.file])
+    for index, file in itertools.islice(enumerate(files), start.file, None):
+        done, tally_before = start.pieces if index == start.file else 0, replace(tally)
+        pieces = (piece for doc in read_documents(Reading(file, config, tally)) for piece in split.pieces(doc))
+        batch, chars = [], 0
+        for count, piece in enumerate(itertools.islice(pieces, done, None), done + 1):
+            batch.append(piece)
+            chars += len(piece.text) + 64  # what a piece costs by itself
+            if chars >= BATCH_CHARS:
+                yield _Batch(batch, (index, count, tally_before), before + file.position)
+                batch, chars = [], 0
+        before += file.size
+        yield _Batch(batch, (index + 1, 0, replace(tally)), before)
+
+
+def _ahead(jobs: Iterable[tuple[_Batch, Future]]) -> Iterator[tuple[_Batch, list[np.ndarray]]]:
+    """The results in order, with enough jobs under way to keep every core busy, and no more."""
+    waiting: deque[tuple[_Batch, Future]] = deque()
+    limit = 3 * usable_cores()
+    for job in itertools.chain(jobs, [None]):
+        waiting.extend([job] if job else [])
+        while len(waiting) > (limit if job else 0):
+            batch, future = waiting.popleft()
+            yield batch, future.result()
+
+
+def _saved_progress(folder: Path) -> Progress:
+    saved = read_json(folder / shards.PROGRESS_FILE, shards.FORMAT_VERSION).get("progress")
+    if not saved:
+        return Progress()
+    log.info(f"Going on after {sum(saved['tokens'].values()):,} tokens")
+    return Progress(**saved | {"tally": Tally(**saved["tally"])})
+
+
+def _save_progress(folder: Path, progress: Progress) -> None:
+    state = read_json(folder / shards.PROGRESS_FILE, shards.FORMAT_VERSION) | {"progress": asdict(progress)}
+    write_json(folder / shards.PROGRESS_FILE, state, shards.FORMAT_VERSION)
