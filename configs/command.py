@@ -26,12 +26,29 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
 
-    def add_config(self, what: str = "run config") -> None:
-        self.add_argument("--config", required=True, metavar="FILE", help=f"a {what}: a path or a shipped name")
+    def add_config(self, what: str = "run config", required: bool = True) -> None:
+        self.add_argument("--config", required=required, metavar="FILE", help=f"a {what}: a path or a shipped name")
         self.add_argument("overrides", nargs="*", metavar="key=value", help="settings that replace the file's")
 
     def add_out(self) -> None:
         self.add_argument("--out", required=True, type=_folder, metavar="DIR", help="the folder to write")
+
+    def add_model(self) -> None:
+        what = "a run, a checkpoint, a sweep for its best run, an export, or a Hugging Face GPT-2 or Llama model"
+        self.add_argument("model", metavar="RUN_OR_EXPORT", help=what)
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print one JSON object")
+
+    def add_reading(self) -> None:
+        """The flags for the `data.` keys that say how a source is read."""
+        self.add_argument("--text-field", metavar="F", help="the field or column to read; default: text or content")
+        self.add_argument("--encoding", metavar="E", help="default: UTF-8, or what a byte order mark says")
+        self.add_argument("--skip-broken", action="store_true", help="skip and count broken records")
+        self.add_argument("--max-tokens", metavar="N", help="stop after this many tokens, such as 10e9")
+        self.add_argument("--subset", metavar="NAME", help="of a Hub dataset")
+        self.add_argument("--split", metavar="NAME", help="of a Hub or saved dataset; default: train")
+        self.add_argument("--revision", metavar="REV", help="of a Hub dataset")
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
@@ -48,6 +65,17 @@ def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def between(low: float, high: float, kind: type = float) -> Callable[[str], Any]:
+    """An argument type for a number in a range."""
+
+    def number(text: str) -> Any:
+        if not low <= kind(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not between {low:g} and {high:g}")
+        return kind(text)
+
+    return number
 
 
 def listing(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:

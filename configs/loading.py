@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from normlab.configs.errors import InputError, suggest
 from normlab.configs.parsing import parse_value, read_mapping
-from normlab.configs.schema import OWNED_DEEPSPEED_KEYS, RunConfig
+from normlab.configs.schema import OWNED_DEEPSPEED_KEYS, DataConfig, RunConfig
 from normlab.configs.storage import Json
 
 SHIPPED = Path(__file__).parent
@@ -33,15 +33,25 @@ _OTHER_NAMES = {
 }
 
 
-def load_config(name: str | Path, overrides: Sequence[str] = (), deepspeed_config: str | None = None) -> RunConfig:
-    """The run config at a path or under a shipped name, with `a.b=value` overrides."""
-    path = find_config(name)
-    settings = {"out_dir": f"runs/{path.stem}", **read_settings(path)}
+def load_config(
+    name: str | Path | None, overrides: Sequence[str] = (), deepspeed_config: str | None = None
+) -> RunConfig:
+    """The run config at a path or under a shipped name, or the defaults, with `a.b=value` overrides."""
+    path = None if name is None else find_config(name)
+    settings = {"out_dir": f"runs/{path.stem}", **read_settings(path)} if path else {}
     if deepspeed_config:
         if not Path(deepspeed_config).is_file():
             raise InputError(f"--deepspeed_config {deepspeed_config}: no such file. Check the path.")
         settings = merge(settings, {"deepspeed": read_mapping(Path(deepspeed_config))})
     return validate(RunConfig, merge(settings, parse_overrides(overrides)))
+
+
+def data_config(sources: Sequence[str], flags: Json) -> DataConfig:
+    """From a command's flags, which are named as the keys are."""
+    given = {key: value for key, value in flags.items() if key in DataConfig.model_fields and value is not None}
+    if "max_tokens" in given:
+        given["max_tokens"] = parse_value(given["max_tokens"], "--max-tokens")
+    return validate(DataConfig, given | {"source": list(sources)})
 
 
 def find_config(name: str | Path, folder: Path = Path()) -> Path:

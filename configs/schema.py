@@ -37,6 +37,15 @@ def _harm_of_zero_outputs(layouts: list[Placement]) -> str | None:
     return None
 
 
+class RopeScaling(Section):
+    """Llama 3's stretching of the slow rotary frequencies, with the names of its config.json."""
+
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Size
+
+
 class ModelConfig(Section):
     placement: str = "pre"
     """Where the norms go: a row of docs/placements.md."""
@@ -64,12 +73,14 @@ class ModelConfig(Section):
     """A norm on the embeddings. null: on for `peri` alone."""
     embed_std: Positive | None = None
     """Initial standard deviation of the embeddings. null: 0.02 for `gpt2`, 1/√`d_model` for `xavier`."""
-    mlp: Literal["swiglu", "gelu", "relu", "relu2"] = "swiglu"
-    """The MLP's activation."""
+    mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu", "relu2"] = "swiglu"
+    """The MLP's activation. `gelu_tanh` is GPT-2's approximation."""
     position: Literal["rope", "learned"] = "rope"
     """Rotary or learned absolute positions."""
     rope_theta: Positive = 10_000.0
     """Base of the rotary frequencies."""
+    rope_scaling: RopeScaling | None = None
+    """Llama 3's: `factor`, `low_freq_factor`, `high_freq_factor` and `original_max_position_embeddings`."""
     init: Literal["gpt2", "xavier"] = "gpt2"
     """How the weights start. `deepnorm` and `tfixup` bring their own."""
     bias: bool = False

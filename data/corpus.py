@@ -53,7 +53,7 @@ def open_corpus(config: DataConfig) -> Corpus:
     if not config.weights and not any(is_tokenized):
         return Corpus([_cached(Source.find(config.sources, config), given)])
 
-    parts = {i: _tokenized(name, config, given) for i, name in enumerate(config.sources) if is_tokenized[i]}
+    parts = {i: open_tokenized(name, config, given) for i, name in enumerate(config.sources) if is_tokenized[i]}
     texts = {i: Source.find([name], config) for i, name in enumerate(config.sources) if i not in parts}
     tokenizer = next((part.tokenizer for part in parts.values()), given) or _shared_tokenizer(list(texts.values()))
     if other := next((i for i, part in parts.items() if part.tokenizer.sha256 != tokenizer.sha256), None):
@@ -65,7 +65,7 @@ def open_corpus(config: DataConfig) -> Corpus:
     return Corpus([parts[i] for i in sorted(parts)], config.weights)
 
 
-def _tokenized(name: str, config: DataConfig, given: Tokenizer | None) -> Prepared:
+def open_tokenized(name: str, config: DataConfig, given: Tokenizer | None) -> Prepared:
     folder = Path(name).expanduser()
     part = Prepared(folder) if shards.is_ours(folder) else _cached(Source.find([name], config), given)
     if given and given.sha256 != part.tokenizer.sha256:

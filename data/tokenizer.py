@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import sentencepiece
@@ -135,7 +136,17 @@ class SentencePieceTokenizer(Tokenizer):
         self.end_id = self.processor.eos_id() if self.processor.eos_id() >= 0 else self.processor.vocab_size()
         self.vocab_size = max(self.processor.vocab_size(), self.end_id + 1)
         self._mark_ids = [self.processor.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
-        self._has_bytes = all(map(self.processor.is_byte, self._mark_ids))
+
+    @cached_property
+    def proto(self) -> Any:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        return ModelProto.FromString(self.definition)
+
+    @cached_property
+    def keeps_space_mark(self) -> bool:
+        """A literal U+2581 is spelled in bytes, unless the model has none, or rewrites characters anyway."""
+        return self.proto.trainer_spec.byte_fallback and not self.proto.normalizer_spec.precompiled_charsmap
 
     @classmethod
     def train(cls, sample: Sequence[str], vocab_size: int) -> "SentencePieceTokenizer":
@@ -168,11 +179,13 @@ class SentencePieceTokenizer(Tokenizer):
         return cls(model.getvalue())
 
     def encode_array(self, text: str) -> np.ndarray:
-        if SPACE_MARK not in text or not self._has_bytes:
+        if SPACE_MARK not in text or not self.keeps_space_mark:
             return self.processor.encode(text, return_type="numpy")
         # Left to sentencepiece, a literal U+2581 would come back as a space.
         first, *rest = text.split(SPACE_MARK)
         ids = self.encode(first)
+        if not first and self.proto.normalizer_spec.add_dummy_prefix:
+            ids = [self.processor.piece_to_id(SPACE_MARK)]
         for part in rest:
             ids += self._mark_ids + self.encode_pieces([part], [False])[0].tolist()
         return np.array(ids, np.int32)

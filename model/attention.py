@@ -15,7 +15,12 @@ Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each (time, 1, hea
 def rotation_at(positions: Tensor, config: ModelConfig) -> Rotation:
     """RoPE's angles, always in fp32: in bf16, positions above 256 would round to their neighbours."""
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device, dtype=torch.float32) / config.head_dim
-    angles = positions.float()[..., None, None] * (1.0 / config.rope_theta**exponents)
+    frequencies = 1.0 / config.rope_theta**exponents
+    if scaling := config.rope_scaling:
+        turns = scaling.original_max_position_embeddings * frequencies / (2 * torch.pi)
+        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+    angles = positions.float()[..., None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 

@@ -17,7 +17,11 @@ def relu2(x: Tensor) -> Tensor:
     return F.relu(x).square()
 
 
-ACTIVATIONS: dict[str, Any] = {"swiglu": F.silu, "gelu": F.gelu, "relu": F.relu, "relu2": relu2}
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+ACTIVATIONS: dict[str, Any] = {"swiglu": F.silu, "gelu": F.gelu, "gelu_tanh": gelu_tanh, "relu": F.relu, "relu2": relu2}
 
 
 class MLP(nn.Module):

@@ -1,22 +1,72 @@
 """Text generation, one token at a time."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from normlab.model.attention import Scope
+from normlab.model.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Temperature, then top-k, then top-p: the order of transformers."""
+        logits = (logits.double() - logits.max()) / self.temperature
+        if self.top_k and self.top_k < len(logits):
+            logits[logits < logits.topk(self.top_k).values[-1]] = -torch.inf
+        weights = logits.softmax(-1)
+        if self.top_p < 1:
+            ordered, order = weights.sort(descending=True)
+            weights[order[ordered.cumsum(-1) - ordered >= self.top_p]] = 0
+        return weights / weights.sum()
+
 
 @torch.no_grad()
-def sample(
-    logits_of: Callable[[Tensor], Tensor], prompt: list[int], count: int, seq_len: int, temperature: float, seed: int
-) -> Iterator[int]:
-    """Up to `count` new tokens. Past the context, the model sees the last `seq_len`. Temperature 0 is greedy."""
-    generator = torch.Generator().manual_seed(seed)
-    tokens = list(prompt)
+def sample(next_logits: Callable[[list[int]], Tensor], prompt: list[int], count: int, how: Sampling) -> Iterator[int]:
+    generator, tokens = torch.Generator().manual_seed(how.seed), list(prompt)
     for _ in range(count):
-        logits = logits_of(torch.tensor([tokens[-seq_len:]]))[0, -1].float().nan_to_num().cpu().double()
-        if temperature == 0:
-            tokens.append(int(logits.argmax()))
-        else:
-            tokens.append(int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)))
+        logits = next_logits(tokens).float().nan_to_num().cpu()
+        token = torch.multinomial(how.probabilities(logits), 1, generator=generator) if how.temperature else None
+        tokens.append(int(logits.argmax() if token is None else token))
         yield tokens[-1]
+
+
+class KeyValueCache:
+    def __init__(self) -> None:
+        self.blocks: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def update(self, k: Tensor, v: Tensor, block: int) -> tuple[Tensor, Tensor]:
+        if block in self.blocks:
+            k, v = (torch.cat(pair, 2) for pair in zip(self.blocks[block], (k, v), strict=True))
+        self.blocks[block] = k, v
+        return k, v
+
+
+class CachedDecoder:
+    """The next token's logits, for a text that grows by a token a call.
+
+    Past the context the model sees the last `seq_len` tokens. They are then computed anew for each token, since the
+    cached keys still depend on those that have left.
+    """
+
+    def __init__(self, model: Decoder) -> None:
+        self.model, self.device = model, model.embed.weight.device
+        self.cache = KeyValueCache()
+        self.seen: list[int] = []
+
+    def __call__(self, tokens: list[int]) -> Tensor:
+        window = tokens[-self.model.config.seq_len :]
+        if window[:-1] != self.seen:
+            self.cache, self.seen = KeyValueCache(), []
+        new = torch.tensor([window[len(self.seen) :]], device=self.device)
+        positions = torch.arange(len(self.seen), len(window), device=self.device)
+        self.seen = window
+        return self.model.logits(self.model.stream(new, Scope(cache=self.cache), positions)[0, -1])

@@ -12,7 +12,12 @@ __all__ = ["load"]
 
 
 def load(run_or_export: str | Path) -> "tuple[Decoder, Tokenizer]":
-    """The model, on the CPU and in eval mode, and its tokenizer. Imports no DeepSpeed."""
-    from normlab.tools.exporting.loading import load_model
+    """The model, on the CPU and in eval mode, and its tokenizer. Imports no DeepSpeed.
 
-    return load_model(run_or_export)
+    It also takes a checkpoint, a sweep for its best run, and a Hugging Face GPT-2 or Llama model by name or folder.
+    """
+    from normlab.tools.exporting.finding import find_model
+    from normlab.tools.exporting.loading import build_model
+
+    source = find_model(run_or_export)
+    return build_model(source), source.tokenizer

@@ -16,8 +16,9 @@ COMMANDS = {
     "sweep": "run a grid of configs with seeds, and report on it",
     "compare": "report on runs and sweeps",
     "reproduce": "check published results on norm placement",
-    "export": "write a run's model as safetensors",
+    "export": "write a model as a Hugging Face folder",
     "generate": "continue a prompt",
+    "eval": "loss, perplexity and bits per byte on a text",
 }
 
 

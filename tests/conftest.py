@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+import transformers.dynamic_module_utils
 from hypothesis import settings
 
 from normlab.configs.loading import merge, nest
@@ -18,6 +19,8 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["NORMLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
+    transformers.dynamic_module_utils.HF_MODULES_CACHE = os.environ["HF_MODULES_CACHE"]
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,10 @@
-"""Write a run's model as safetensors, with its config and tokenizer."""
+"""Write a model as a Hugging Face folder, and check it against its checkpoint."""
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from normlab.configs.command import Parser, run_command
+from normlab.configs.command import Parser, between, run_command
 from normlab.configs.errors import InputError
 
 
@@ -11,21 +12,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("run", metavar="RUN", help="a run, one of its checkpoints, or a sweep for its best run")
     parser.add_out()
+    parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: fp32")
+    parser.add_argument(
+        "--shard-mb", type=between(1e-3, 1e9), default=5000, metavar="MB", help="the largest file; default: 5000"
+    )
+    parser.add_argument("--own-code", action="store_true", help="write modelling code even where a stock class fits")
+    parser.add_argument("--overwrite", action="store_true", help="replace another export that lies in --out")
     args = parser.parse_args(argv)
-    if args.out.exists() and any(args.out.iterdir()) and not (args.out / "normlab_tokenizer.json").is_file():
-        raise InputError(f"{args.out} is not empty, and not an export. Choose another --out.")
 
-    from safetensors.torch import save_file
+    from normlab.configs.storage import read_json
+    from normlab.tools.exporting.finding import find_model
+    from normlab.training.hub_models import EXPORT_FILE, EXPORT_VERSION, HubFolder
 
-    from normlab.configs.storage import write_json
-    from normlab.tools.exporting.loading import EXPORT_VERSION, load_model
+    source, out = find_model(args.run), args.out
+    options = {"dtype": args.dtype, "shard_mb": args.shard_mb, "own_code": args.own_code}
+    if Path.cwd().is_relative_to(out.resolve()):
+        raise InputError(f"{out} holds the working folder, and an export replaces its folder. Name one inside it.")
+    if not (out / EXPORT_FILE).is_file() and any(out.glob("*")):
+        raise InputError(f"{out} is not empty, and not an export. Choose another --out.")
+    if (out / EXPORT_FILE).is_file() and not args.overwrite:
+        earlier = read_json(out / EXPORT_FILE, EXPORT_VERSION)
+        if not source.facts or (earlier["run"], earlier["options"]) != (source.facts, options):
+            raise InputError(f"{out} holds another export. Choose another --out, or add --overwrite.")
+        HubFolder(out)  # refuses one that has lost its weights
+        print(f"{out} holds this export already.")
+        return 0
 
-    model, tokenizer = load_model(args.run)
-    tokenizer.save(args.out)
-    save_file(dict(model.named_parameters()), args.out / "model.safetensors", metadata={"format": "pt"})
-    config = {"model_type": "normlab", "vocab_size": model.vocab_size, "model": model.config.model_dump(mode="json")}
-    write_json(args.out / "config.json", config, EXPORT_VERSION)
-    print(f"Exported to {args.out}")
+    from normlab.tools.exporting.folder import Options, export
+
+    print(f"Exported to {out} {export(source, out, Options(**options))}")
     return 0
 
 

@@ -1,30 +1,57 @@
-"""Continue a prompt with a trained model."""
+"""Continue a prompt, until the end token or the limit. Past its context, the model sees the latest tokens."""
 
 import itertools
+import logging
+import os
 import sys
 from collections.abc import Sequence
 
-from normlab.configs.command import Parser, run_command
+from normlab.configs.command import Parser, between, positive, run_command
+
+log = logging.getLogger("normlab")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("generate", __doc__)
-    parser.add_argument("model", metavar="RUN_OR_EXPORT")
+    parser.add_model()
     parser.add_argument("--prompt", required=True, metavar="TEXT")
-    parser.add_argument("--max-new-tokens", type=int, default=200, metavar="N", help="default: %(default)s")
-    parser.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy; default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--max-new-tokens", type=between(0, 1e9, int), default=200, metavar="N", help="default: 200")
+    parser.add_argument(
+        "--temperature", type=between(0, 1e6), default=0.8, metavar="T", help="0 is greedy; default: 0.8"
+    )
+    parser.add_argument("--top-k", type=positive, metavar="K", help="draw from the K likeliest tokens")
+    parser.add_argument(
+        "--top-p", type=between(1e-9, 1), default=1.0, metavar="P", help="and from the fewest with mass P"
+    )
+    parser.add_argument("--seed", type=between(0, 2**63, int), default=0, help="default: 0")
     args = parser.parse_args(argv)
-    if args.max_new_tokens < 0 or not args.temperature >= 0:
-        parser.error("--max-new-tokens and --temperature cannot be negative")
+    if any("\ud800" <= char <= "\udfff" for char in args.prompt):
+        parser.error("--prompt is not valid UTF-8")
 
-    from normlab.model.sampling import sample
-    from normlab.tools.exporting.loading import load_model
+    from normlab.tools.exporting.finding import find_model
 
-    model, tokenizer = load_model(args.model)
-    prompt = tokenizer.encode(args.prompt) or [tokenizer.end_id or 0]
-    tokens = sample(model, prompt, args.max_new_tokens, model.config.seq_len, args.temperature, args.seed)
-    print(tokenizer.decode([*prompt, *itertools.takewhile(lambda token: token != tokenizer.end_id, tokens)]))
+    source = find_model(args.model)
+    tokenizer, context = source.tokenizer, source.config.seq_len
+    text = tokenizer.encode(args.prompt)
+    prompt = ([] if source.start_id is None else [source.start_id]) + text or [tokenizer.end_id or 0]
+    if len(prompt) > context:
+        log.warning(f"The prompt has {len(prompt):,} tokens, and the model sees the last {context:,}.")
+
+    from normlab.data.text_stream import TextStream
+    from normlab.model.sampling import CachedDecoder, Sampling, sample
+    from normlab.tools.exporting.loading import build_model
+    from normlab.training.hardware import pick_device
+
+    decoder, stream = CachedDecoder(build_model(source).to(pick_device(0))), TextStream(tokenizer)
+    how, ends = Sampling(args.temperature, args.top_k, args.top_p, args.seed), {tokenizer.end_id, *source.end_ids}
+    tokens = sample(lambda ids: decoder(ids)[: tokenizer.vocab_size], prompt, args.max_new_tokens, how)
+    try:
+        print(stream.add(text), end="", flush=True)
+        for token in itertools.takewhile(lambda token: token not in ends, tokens):
+            print(stream.add([token]), end="", flush=True)
+        print(stream.add([], is_last=True), flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
 

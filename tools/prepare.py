@@ -6,39 +6,25 @@ from collections.abc import Sequence
 from normlab.configs.command import Parser, run_command
 from normlab.configs.errors import InputError
 
-FLAGS = {
-    "tokenizer": ("T", "bpe (the default), char, byte, a sentencepiece model, a tokenizer.json, or hf://ORG/NAME"),
-    "vocab_size": ("N", "entries of a bpe tokenizer; default: 2048"),
-    "text_field": ("F", "the field or column with the text; default: text or content"),
-    "encoding": ("E", "default: UTF-8, or what a byte order mark says"),
-    "val_fraction": ("X", "the share kept for validation; default: 0.1"),
-    "max_tokens": ("N", "stop after this many tokens, such as 10e9"),
-    "subset": ("NAME", "of a Hub dataset"),
-    "split": ("NAME", "of a Hub or saved dataset; default: train"),
-    "revision": ("REV", "of a Hub dataset"),
-}
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("prepare", __doc__)
     parser.add_argument("source", nargs="+", metavar="SOURCE", help="a file, folder, glob or hf://datasets/ORG/NAME")
     parser.add_out()
-    for key, (metavar, meaning) in FLAGS.items():
-        parser.add_argument(f"--{key.replace('_', '-')}", metavar=metavar, help=meaning)
-    parser.add_argument("--skip-broken", action="store_true", help="skip and count broken records")
-    settings = vars(parser.parse_intermixed_args(argv))
-    out = settings.pop("out")
+    tokenizers = "bpe (the default), char, byte, a sentencepiece model, a tokenizer.json, or hf://ORG/NAME"
+    parser.add_argument("--tokenizer", metavar="T", help=tokenizers)
+    parser.add_argument("--vocab-size", metavar="N", help="entries of a bpe tokenizer; default: 2048")
+    parser.add_argument("--val-fraction", metavar="X", help="the share kept for validation; default: 0.1")
+    parser.add_reading()
+    args = parser.parse_intermixed_args(argv)
 
-    from normlab.configs.loading import validate
+    from normlab.configs.loading import data_config
     from normlab.configs.locking import LOCK_FILE, sole_writer
-    from normlab.configs.parsing import parse_value
-    from normlab.configs.schema import DataConfig
     from normlab.data import shards
     from normlab.data.prepare import Source, prepare
     from normlab.data.tokenizer_files import given_tokenizer
 
-    settings["max_tokens"] = parse_value(settings["max_tokens"] or "null", "--max-tokens")
-    config = validate(DataConfig, {key: value for key, value in settings.items() if value is not None})
+    config, out = data_config(args.source, vars(args)), args.out
     given, source = given_tokenizer(config.tokenizer), Source.find(config.sources, config)
     if (out / shards.META_FILE).is_file() and shards.is_ours(out):
         if shards.Prepared(out).meta["recipe"] != source.recipe(given):

@@ -13,7 +13,7 @@ from normlab.configs.schema import ModelConfig, RunConfig
 from normlab.data.batches import PADDING
 from normlab.data.tokenizer import Tokenizer
 from normlab.model.decoder import Block, Decoder
-from normlab.model.sampling import sample
+from normlab.model.sampling import Sampling, sample
 from normlab.training.deepspeed_config import build_deepspeed_config
 from normlab.training.group import Group
 from normlab.training.hardware import DTYPES, choose_setup
@@ -128,11 +128,11 @@ class Engine:
         self.deepspeed.train()
 
     def continue_tokens(self, prompt: list[int], count: int) -> list[int]:
-        def logits_of(tokens: Tensor) -> Tensor:
-            return self.deepspeed(tokens, logits_only=True)
+        def next_logits(tokens: list[int]) -> Tensor:
+            return self.deepspeed(torch.tensor([tokens[-self.config.model.seq_len :]]), logits_only=True)[0, -1]
 
         with self.inference(eager=True):
-            return list(sample(logits_of, prompt, count, self.config.model.seq_len, temperature=0.8, seed=0))
+            return list(sample(next_logits, prompt, count, Sampling()))
 
     def evaluate(self, rows: np.ndarray) -> float:
         """Mean loss per scored token of `rows`, which every rank passes alike."""

@@ -10,6 +10,7 @@ from normlab.configs.loading import flatten
 from normlab.configs.schema import DataConfig, ModelConfig, RunConfig
 from normlab.data.batches import Batches
 from normlab.data.corpus import Corpus, open_corpus
+from normlab.data.tokenizer_files import given_tokenizer
 from normlab.training.pretrained import with_pretrained_shape
 from normlab.training.run_folder import RunFolder
 from normlab.training.schedules import learning_rate
@@ -46,6 +47,15 @@ def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfi
     folder = RunFolder(Path(config.out_dir).expanduser())
     check_folder(folder, config)
     corpus = open_data(config.data)
+    if (
+        config.train.weights_from
+        and (own := given_tokenizer(config.data.tokenizer))
+        and own.sha256 != corpus.tokenizer.sha256
+    ):
+        raise InputError(
+            f"data.source holds the tokens of another tokenizer than {config.train.weights_from}. "
+            f"Prepare it again with --tokenizer {config.data.tokenizer}."
+        )
     batches = Batches(corpus, config.model.seq_len, config.train.batch_size, config.train.seed)
     check_folder(folder, config, corpus)
     if config.train.start_from and not folder.checkpoint_steps():

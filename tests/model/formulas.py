@@ -47,9 +47,13 @@ def reference_logits(config, weights, tokens):
             gate = linear(x, f"{name}.gate")
             h = gate / (1 + torch.exp(-gate)) * h
         else:
-            h = {"gelu": h * (1 + torch.erf(h / math.sqrt(2))) / 2, "relu": h * (h > 0), "relu2": h * h * (h > 0)}[
-                config.mlp
-            ]
+            smooth = h * (1 + torch.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3))) / 2
+            h = {
+                "gelu_tanh": smooth,
+                "gelu": h * (1 + torch.erf(h / math.sqrt(2))) / 2,
+                "relu": h * (h > 0),
+                "relu2": h * h * (h > 0),
+            }[config.mlp]
         return linear(norm(h, f"{name}.hidden_norm") if config.placement == "normformer" else h, f"{name}.down")
 
     def sublayer(x, layer, kind):

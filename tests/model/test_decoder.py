@@ -20,7 +20,7 @@ options = st.fixed_dictionaries(
     {
         "placement": st.sampled_from(list(PLACEMENTS)),
         "norm": st.sampled_from(["rmsnorm", "layernorm"]),
-        "mlp": st.sampled_from(["swiglu", "gelu", "relu", "relu2"]),
+        "mlp": st.sampled_from(["swiglu", "gelu", "gelu_tanh", "relu", "relu2"]),
         "position": st.sampled_from(["rope", "learned"]),
         "n_kv_head": st.sampled_from([1, 2, 4]),
         "bias": st.booleans(),

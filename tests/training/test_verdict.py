@@ -46,7 +46,9 @@ def test_a_slow_starter_is_not_pruned(runs):
 
 
 def test_a_finite_blow_up(runs):
-    summary = runs.train("optim.name=sgd", "optim.lr=300", "optim.clip=0", "train.steps=40", status=3).summary()
+    # Adam bounds each update, so the loss stays finite on any CPU.
+    settings = ["optim.lr=3", "optim.weight_decay=0", "optim.clip=0", "schedule.name=constant", "train.steps=20"]
+    summary = runs.train(*settings, status=3).summary()
     assert (summary["verdict"], summary["post_mortem"]["step"]) == ("diverged", 1)
     assert summary["val_loss"] > summary["initial_loss"]
     assert "optim.clip=1" in summary["post_mortem"]["advice"]

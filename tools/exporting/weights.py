@@ -1,0 +1,78 @@
+"""An export's safetensors files, filled one at a time."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+
+from normlab.configs.errors import InputError
+from normlab.configs.storage import Json
+from normlab.model.decoder import Decoder
+from normlab.training.hub_models import OWN_CODE_PREFIX, WEIGHTS_FILE, WEIGHTS_INDEX_FILE
+from normlab.training.pretrained import Pretrained
+from normlab.training.stock_classes import StockClass, Stored
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def write_weights(
+    source: Pretrained, stock: StockClass | None, settings: Json, dtype: torch.dtype, shard_bytes: int, folder: Path
+) -> None:
+    with torch.device("meta"):
+        ours = _shapes(Decoder(source.config, source.vocab_size))
+        if stock:
+            kind = getattr(transformers, stock.architecture)
+            theirs = _shapes(kind(kind.config_class.from_dict(json.loads(json.dumps(settings)))))
+        else:
+            theirs = {OWN_CODE_PREFIX + name: shape for name, shape in ours.items()}
+    parts: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for name in ours:
+        stored = stock.stored(name, source.config) if stock else Stored(OWN_CODE_PREFIX + name)
+        parts[stored.name][name] = stored
+
+    def tensor(their_name: str) -> Tensor:
+        whole = torch.zeros(theirs[their_name])  # a bias that only the stock class has stays zero
+        for name, stored in parts[their_name].items():
+            stored.part_of(whole).copy_(source.weight(name, ours[name])).mul_(stored.scale).add_(stored.shift)
+        return _cast(whole, dtype, their_name)
+
+    shards = list(_shards(theirs, shard_bytes // dtype.itemsize))
+    files = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
+    for file, names in zip(files if len(shards) > 1 else [WEIGHTS_FILE], shards, strict=True):
+        save_file({name: tensor(name) for name in names}, folder / file, metadata={"format": "pt"})
+    if len(shards) > 1:
+        size = sum(torch.Size(shape).numel() for shape in theirs.values()) * dtype.itemsize
+        file_of = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        index = {"metadata": {"total_size": size}, "weight_map": file_of}
+        (folder / WEIGHTS_INDEX_FILE).write_text(json.dumps(index, indent=1) + "\n")
+
+
+def _shapes(model: torch.nn.Module) -> Shapes:
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def _shards(shapes: Shapes, elements: int) -> Iterator[list[str]]:
+    names: list[str] = []
+    held = 0
+    for name, shape in shapes.items():
+        size = torch.Size(shape).numel()
+        if names and held + size > elements:
+            yield names
+            names, held = [], 0
+        names.append(name)
+        held += size
+    yield names
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    peak = float(torch.linalg.vector_norm(tensor, torch.inf))
+    if not peak < torch.inf:
+        raise InputError(f"{name} is not finite. Export an earlier checkpoint.")
+    if peak > torch.finfo(dtype).max:
+        raise InputError(f"{name} reaches {peak:.3g}, which would overflow fp16. Use --dtype bf16 or fp32.")
+    return tensor.to(dtype)
