@@ -1,4 +1,4 @@
-# 124M parameters for one GPU node: 2.6B tokens in batches of 524,288. Add data.source=<your corpus>.
+# 124M parameters on 2.6B tokens of FineWeb-Edu, in batches of 524,288. The larger sizes extend this file.
 model:
   placement: pre
   n_layer: 12
@@ -7,6 +7,8 @@ model:
   seq_len: 1024
   tie_embeddings: true
 data:
+  source: hf://datasets/HuggingFaceFW/fineweb-edu
+  subset: sample-10BT
   vocab_size: 50304
   val_fraction: 0.005
 optim:

@@ -196,8 +196,8 @@ class DataConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "adam", "radam", "sgd"] = "adamw"
-    """The optimizer."""
+    name: Literal["adamw", "adam", "radam", "sgd", "muon"] = "adamw"
+    """The optimizer. `muon` takes the blocks' matrices, and leaves the rest to AdamW."""
     lr: Positive = 1e-3
     """Peak learning rate."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
@@ -206,8 +206,14 @@ class OptimConfig(Section):
     """ε of the Adam family."""
     momentum: Fraction = 0.0
     """Momentum of `sgd`."""
+    muon_lr_scale: Positive = 1.0
+    """Muon's rate over `lr`. At 1, its updates are about as large as AdamW's."""
+    muon_momentum: Fraction = 0.95
+    """Muon's Nesterov momentum."""
+    muon_steps: Annotated[int, _Number, Field(ge=1, le=99)] = 5
+    """Muon's Newton-Schulz iterations."""
     weight_decay: NonNegative | None = None
-    """On matrices only. Decoupled for `adamw` and `radam`, L2 for `adam` and `sgd`. null: 0.1 for `adamw`, else 0."""
+    """On matrices only. L2 for `adam` and `sgd`, else decoupled. null: 0.1 for `adamw` and `muon`, else 0."""
     clip: NonNegative | None = 1.0
     """Largest global gradient norm. 0 or null: no clipping."""
     z_loss: NonNegative = 0.0
@@ -217,7 +223,7 @@ class OptimConfig(Section):
 
     @property
     def decay(self) -> float:
-        return (0.1 if self.name == "adamw" else 0.0) if self.weight_decay is None else self.weight_decay
+        return (0.1 if self.name in ("adamw", "muon") else 0.0) if self.weight_decay is None else self.weight_decay
 
 
 class ScheduleConfig(Section):
@@ -252,6 +258,10 @@ class TrainConfig(Section):
     """The type of the matrix products. Weights, accumulation, norms and RoPE stay in fp32."""
     loss_scale: Annotated[float, _Number, Field(ge=1)] = 65536.0
     """`fp16`: the first loss scale."""
+    tf32: bool = True
+    """On a GPU, let fp32 matrix products round their inputs to TF32."""
+    flash_attn: Literal["auto"] | bool = "auto"
+    """Use the flash-attn package in place of SDPA. auto: on a GPU in 16 bits, where it is installed."""
     compile: Literal["auto"] | bool = "auto"
     """`torch.compile` on each block."""
     activation_checkpointing: bool = False
@@ -279,6 +289,8 @@ class MonitorConfig(Section):
     """Steps between looks at the layers. 0 turns the monitor off."""
     first_steps: Size = 10
     """Each of this many steps is monitored at the start, and after an alarm."""
+    profile_steps: list[Size] = Field(default_factory=list)
+    """Steps of which each rank writes a profiler trace into `profile/`, for Perfetto."""
     sample_tokens: Count = 32
     """Length of the text sample that goes to TensorBoard with each evaluation. 0: none."""
 

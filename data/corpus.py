@@ -49,11 +49,10 @@ class Corpus:
 
 def open_corpus(config: DataConfig) -> Corpus:
     given = given_tokenizer(config.tokenizer)
-    is_tokenized = [shards.is_ours(Path(name).expanduser()) or nanogpt.bin_files(name) for name in config.sources]
-    if not config.weights and not any(is_tokenized):
+    if not config.weights and not any(map(is_tokenized, config.sources)):
         return Corpus([_cached(Source.find(config.sources, config), given)])
 
-    parts = {i: open_tokenized(name, config, given) for i, name in enumerate(config.sources) if is_tokenized[i]}
+    parts = {i: open_tokenized(name, config, given) for i, name in enumerate(config.sources) if is_tokenized(name)}
     texts = {i: Source.find([name], config) for i, name in enumerate(config.sources) if i not in parts}
     tokenizer = next((part.tokenizer for part in parts.values()), given) or _shared_tokenizer(list(texts.values()))
     if other := next((i for i, part in parts.items() if part.tokenizer.sha256 != tokenizer.sha256), None):
@@ -63,6 +62,18 @@ def open_corpus(config: DataConfig) -> Corpus:
         )
     parts |= {i: _cached(source, tokenizer) for i, source in texts.items()}
     return Corpus([parts[i] for i in sorted(parts)], config.weights)
+
+
+def expected_vocab_size(config: DataConfig) -> int:
+    """Without preparing the corpus, unless only that can tell."""
+    if not any(map(is_tokenized, config.sources)) and config.tokenizer != "char":
+        given = given_tokenizer(config.tokenizer)
+        return given.vocab_size if given else config.vocab_size
+    return open_corpus(config).tokenizer.vocab_size
+
+
+def is_tokenized(name: str) -> bool:
+    return bool(shards.is_ours(Path(name).expanduser()) or nanogpt.bin_files(name))
 
 
 def open_tokenized(name: str, config: DataConfig, given: Tokenizer | None) -> Prepared:

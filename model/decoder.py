@@ -42,6 +42,16 @@ def scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else cap * torch.tanh(logits / cap)
+
+
+class Head(nn.Linear):
+    def forward(self, x: Tensor, product: Any = F.linear) -> Any:
+        """A loss can take the place of the product. It comes through here because ZeRO 3 gathers around a call."""
+        return product(x, self.weight)
+
+
 class Sublayer(nn.Module):
     """A residual branch with three slots, each of which holds a norm or nothing."""
 
@@ -90,7 +100,7 @@ class Decoder(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
         self.final_norm = norm_if(config.layout.final_norm, config)
-        self.head = nn.Linear(config.d_model, vocab_size, bias=False)
+        self.head = Head(config.d_model, vocab_size, bias=False)
         if config.tie_embeddings:
             self.head.weight = self.embed.weight
 
@@ -114,5 +124,4 @@ class Decoder(nn.Module):
         return self.final_norm(x)
 
     def logits(self, x: Tensor) -> Tensor:
-        logits, cap = self.head(x), self.config.logit_softcap
-        return logits if cap is None else cap * torch.tanh(logits.to(x.dtype) / cap)
+        return soft_capped(self.head(x).to(x.dtype), self.config.logit_softcap)

@@ -19,6 +19,9 @@ COMMANDS = {
     "export": "write a model as a Hugging Face folder",
     "generate": "continue a prompt",
     "eval": "loss, perplexity and bits per byte on a text",
+    "plan": "a run's size, memory and GPU-hours",
+    "bench": "time the training step",
+    "doctor": "check the install",
 }
 
 

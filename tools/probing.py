@@ -29,7 +29,7 @@ def measure_layers(
     size = micro_batch_size or len(rows)
     for index, micro_batch in enumerate(rows.split(size)):
         with monitor.watching(index * size):
-            part = objective(micro_batch)[0] / rows[:, 1:].numel()
+            part = objective(micro_batch)[1] / rows[:, 1:].numel()
         part.backward()
         loss += part.item()
     return {"loss": loss, **gradient_measures(model, model.config.n_layer), **monitor.read()}

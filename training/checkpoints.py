@@ -92,17 +92,20 @@ def _obsolete(steps: list[int], keep: int, troubles: list[int]) -> list[int]:
 def _plan_files(engine: Engine) -> Iterator[tuple[str, dict[str, tuple[Shard, str | None]]]]:
     """File names, and for each tensor in them its shard and moment. Every rank gets some to write."""
     limit = min(FILE_ELEMENTS, math.ceil(engine.params / engine.group.world_size))
-    kinds: dict[str, tuple[str | None, ...]] = {"model": (None,), "optimizer": moments_of(engine.config.optim)}
-    for kind, moments in kinds.items():
+    optim, shards = engine.config.optim, engine.shards
+    kinds: dict[str, list[tuple[Shard, str | None]]] = {
+        "model": [(shard, None) for shard in shards],
+        "optimizer": [(shard, moment) for shard in shards for moment in moments_of(optim, shard.name, shard.shape)],
+    }
+    for kind, tensors in kinds.items():
         files: list[dict[str, tuple[Shard, str | None]]] = []
         held = limit
-        for moment in moments:
-            for shard in engine.shards:
-                if held >= limit:
-                    files.append({})
-                    held = 0
-                files[-1][f"{shard.name}.{moment}" if moment else shard.name] = shard, moment
-                held += math.prod(shard.shape)
+        for shard, moment in tensors:
+            if held >= limit:
+                files.append({})
+                held = 0
+            files[-1][f"{shard.name}.{moment}" if moment else shard.name] = shard, moment
+            held += math.prod(shard.shape)
         yield from ((f"{kind}-{number:05d}.safetensors", contents) for number, contents in enumerate(files))
 
 
@@ -151,7 +154,7 @@ def restore_optimizer(engine: Engine, checkpoint: Checkpoint) -> Guard:
     """The weights come in when the engine is built; this adds the rest."""
     guard = Guard(**checkpoint.index["guard"])
     for shard in engine.shards:
-        for moment in moments_of(engine.config.optim) if shard.size else ():
+        for moment in moments_of(engine.config.optim, shard.name, shard.shape) if shard.size else ():
             whole = checkpoint.tensor(f"{shard.name}.{moment}").view(-1)
             engine.moment(shard, moment).copy_(whole[shard.start : shard.start + shard.size])
     engine.set_updates(guard.updates)

@@ -3,30 +3,30 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from normlab.configs.schema import ModelConfig, RunConfig
+from normlab.configs.schema import RunConfig
 from normlab.data.batches import PADDING
 from normlab.data.tokenizer import Tokenizer
 from normlab.model.decoder import Block, Decoder
 from normlab.model.sampling import Sampling, sample
+from normlab.training.costs import count_parameters
 from normlab.training.deepspeed_config import build_deepspeed_config
+from normlab.training.flash_attention import use_flash_attn_if_wanted
 from normlab.training.group import Group
-from normlab.training.hardware import DTYPES, choose_setup
+from normlab.training.hardware import DTYPES, choose_setup, is_native
+from normlab.training.memory import keep_freed_memory
+from normlab.training.muon import Muon
 from normlab.training.objective import Objective
-from normlab.training.optimizers import build_optimizer
+from normlab.training.optimizers import build_optimizer, is_left_to_muon
 from normlab.training.shards import Shard, find_shards, local_squares, stage3_range
 
 WeightSource = Callable[[str, tuple[int, ...]], Tensor]  # a whole tensor, by name and shape
-
-
-def count_parameters(config: ModelConfig, vocab_size: int) -> int:
-    with torch.device("meta"):
-        return sum(parameter.numel() for parameter in Decoder(config, vocab_size).parameters())
 
 
 class Engine:
@@ -42,6 +42,10 @@ class Engine:
             config, group.device, self.params, group.world_size, group.ranks_on_this_host()
         )
         torch.set_num_threads(setup.threads)
+        if group.device.type == "cuda":
+            torch.set_float32_matmul_precision("high" if config.train.tf32 else "highest")
+        else:
+            keep_freed_memory()
         settings = build_deepspeed_config(config, setup, micro_batch_size, self.params)
 
         # zero.Init shards each layer as it is made, so no rank ever holds the whole model.
@@ -49,6 +53,7 @@ class Engine:
         with deepspeed.zero.Init(config_dict_or_path=settings, dtype=torch.float32) if sharded else nullcontext():
             self.model = Decoder(config.model, vocab_size, config.train.activation_checkpointing)
         self._fill(weights)
+        use_flash_attn_if_wanted(self.model, config, setup)
         if sharded:
             deepspeed.utils.set_z3_leaf_modules(self.model, [Block])  # one gather per block, not one per matrix
         if setup.compile:
@@ -56,13 +61,19 @@ class Engine:
                 # Only `forward`: hooks on the block, ZeRO's among them, stay outside the graph.
                 block.forward = torch.compile(block.forward, dynamic=False)
 
-        self.optimizer = build_optimizer(config.optim, self.model.parameters())
+        self.optimizer = build_optimizer(config.optim, self.model)
         deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS.append(type(self.optimizer))
         objective = Objective(self.model, DTYPES[setup.precision], config.optim.z_loss, end_id)
+        if setup.compile:
+            objective.score = torch.compile(objective.score, dynamic=False)
         self.deepspeed, *_ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=settings)
         if group.world_size == 1 and setup.zero_stage == 0:
             self.deepspeed.enable_backward_allreduce = False  # it would copy every gradient twice, for nothing
         self.shards = find_shards(self.model, self.deepspeed.optimizer, setup.zero_stage, group)
+        matrices = [shard for shard in self.shards if is_left_to_muon(config.optim, shard.name, shard.shape)]
+        is_narrow = setup.precision != "fp32" and is_native("bf16", group.device)
+        momentum, dtype = partial(self.moment, name="momentum_buffer"), DTYPES["bf16" if is_narrow else "fp32"]
+        self.muon = Muon(config.optim, matrices, momentum, group, setup.zero_stage > 0, dtype)
 
     @torch.no_grad()
     def _fill(self, weights: WeightSource) -> None:
@@ -100,6 +111,8 @@ class Engine:
         for param_group in self.optimizer.param_groups:
             param_group["lr"] = lr
         self.optimizer.grad_factor = grad_factor
+        if grad_factor is not None:
+            self.muon.step(lr, grad_factor)
         self.deepspeed.step()
 
     def moment(self, shard: Shard, name: str) -> Tensor:

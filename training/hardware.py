@@ -45,16 +45,19 @@ def is_native(precision: str, device: torch.device) -> bool:
     return any(features.get(name) for name in (precision, f"avx512_{precision}", f"amx_{precision}"))
 
 
-def choose_setup(config: RunConfig, device: torch.device, params: int, world_size: int, host_ranks: int) -> Setup:
-    train, on_gpu = config.train, device.type == "cuda"
-    precision: str = train.precision
-    if precision == "auto" and on_gpu:
-        precision = "bf16" if is_native("bf16", device) else "fp16"
-    elif precision == "auto":
-        precision = "bf16" if is_native("bf16", device) and config.model.d_model >= CPU_BF16_MIN_WIDTH else "fp32"
-    elif not is_native(precision, device):
+def choose_precision(config: RunConfig, device: torch.device) -> str:
+    precision = config.train.precision
+    if precision == "auto" and device.type == "cuda":
+        return "bf16" if is_native("bf16", device) else "fp16"
+    if precision == "auto":
+        return "bf16" if is_native("bf16", device) and config.model.d_model >= CPU_BF16_MIN_WIDTH else "fp32"
+    if not is_native(precision, device):
         log.warning(f"This hardware only emulates {precision}, which is much slower than fp32.")
+    return precision
 
+
+def choose_setup(config: RunConfig, device: torch.device, params: int, world_size: int, host_ranks: int) -> Setup:
+    train, on_gpu, precision = config.train, device.type == "cuda", choose_precision(config, device)
     stage = config.requested_stage
     if stage is None:
         memory = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total // host_ranks

@@ -12,6 +12,8 @@ from normlab.training.hardware import Setup
 log = logging.getLogger(__name__)
 
 _KERNELS = {
+    "flash_attn::_flash_attn_forward": "flash_attn",
+    "flash_attn::_flash_attn_varlen_forward": "flash_attn",
     "aten::_scaled_dot_product_flash_attention_for_cpu": "flash_cpu",
     "aten::_scaled_dot_product_flash_attention": "flash_cuda",
     "torch_attn::_varlen_attn": "flash_varlen",
@@ -31,7 +33,7 @@ class KernelWatch:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around every forward pass; it records one."""
-        if self.name or self._compiling:
+        if self.name or self._compiling or torch.autograd._profiler_enabled():  # only one profiler can run
             self._compiling = False
             yield
             return
@@ -42,9 +44,9 @@ class KernelWatch:
         if self.name.startswith("flash"):
             log.info(f"Attention kernel: {self.name}")
         else:
-            log.warning(f"Attention runs on the {self.name} kernel, not a flash kernel: {self._reason()}.")
+            log.warning(f"Attention runs on the {self.name} kernel, not a flash kernel: {self.reason()}.")
 
-    def _reason(self) -> str:
+    def reason(self) -> str:
         device = self.setup.device
         if device.type == "cpu":
             if self.model.attention_drop_rate:

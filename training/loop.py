@@ -1,10 +1,15 @@
 """The training loop: the same code for one CPU rank and for a cluster."""
 
 import logging
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from normlab.configs.errors import InputError
 from normlab.configs.storage import Json
@@ -25,21 +30,24 @@ from normlab.training.verdict import find_troubles
 
 log = logging.getLogger(__name__)
 
+SHARING_DELAY_S = 65  # NFS may deny a new file or folder for a minute
+
 
 def train(job: Job, group: Group, stop: StopRequest) -> Json:
     """Run, or resume, a job on this rank. Returns its summary."""
     config = job.config
+    _require_shared_folder(job, group)
     engine, guard, past = _restore(job, group)
     stepper = Stepper(job, engine, guard, stop)
     val_rows = validation_rows(job.corpus, config.model.seq_len, config.train.eval_tokens)
     facts = _facts(job, engine, mean_unigram_loss(val_rows, stepper.unigram_losses))
 
     with stop.listening(), Recorder(job, group.is_main, facts, past) as recorder:
-        _require_shared_folder(job, group)
         stepper.restart_clock()
         is_last = True
         for step in range(past.steps + 1, config.train.steps + 1):
-            row = stepper.take(step)
+            with _traced(job, group, step, stepper) if step in config.monitor.profile_steps else nullcontext():
+                row = stepper.take(step)
             facts["attention_kernel"] = stepper.kernel.name
             is_last = step == config.train.steps or (config.train.prune and is_hopeless(recorder.history, config))
             if is_last or _is_due(step, config.train.eval_every):
@@ -56,6 +64,16 @@ def train(job: Job, group: Group, stop: StopRequest) -> Json:
         summary = recorder.finish(guard.gave_up) if is_last or guard.gave_up else recorder.summarise("interrupted")
         group.barrier()  # a launcher ends every rank once one has failed, so none leaves before the summary is written
     return summary
+
+
+@contextmanager
+def _traced(job: Job, group: Group, step: int, stepper: Stepper) -> Iterator[None]:
+    with torch.profiler.profile(record_shapes=True) as profile:
+        stepper.restart_clock()
+        yield
+    (job.folder.path / "profile").mkdir(exist_ok=True)
+    profile.export_chrome_trace(str(job.folder.path / "profile" / f"step-{step}-rank-{group.rank}.json"))
+    stepper.restart_clock()
 
 
 def _is_due(step: int, every: int) -> bool:
@@ -120,6 +138,18 @@ def _facts(job: Job, engine: Engine, unigram_loss: float) -> Json:
 
 
 def _require_shared_folder(job: Job, group: Group) -> None:
+    """By a file with a new name, since each node may have an old folder of its own at that path."""
+    if group.world_size == 1:
+        return
+    mark = job.folder.path / f".shared-{group.gather(secrets.randbits(62))[0]}"
+    if group.is_main:
+        mark.touch()
     group.barrier()
-    if not all(group.gather(job.folder.exists())):
+    deadline = time.monotonic() + SHARING_DELAY_S
+    while not mark.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    is_shared = all(group.gather(mark.exists()))
+    if group.is_main:
+        mark.unlink()
+    if not is_shared:
         raise InputError(f"Some nodes cannot see {job.folder.path}. Put out_dir on a disk that all nodes share.")

@@ -1,12 +1,11 @@
 """The loss, in the run's precision."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normlab.data.batches import PADDING
 from normlab.model.attention import Documents, Scope
 from normlab.model.decoder import Decoder
+from normlab.training.cross_entropy import HeadLoss, Score, score_logits
 
 
 class Objective(nn.Module):
@@ -15,7 +14,9 @@ class Objective(nn.Module):
     ) -> None:
         """With an `end_id`, attention stays inside the documents that it separates."""
         super().__init__()
-        self.model, self.dtype, self.z_loss, self.end_id = model, dtype, z_loss, end_id
+        self.model, self.dtype, self.end_id = model, dtype, end_id
+        vocab_size, softcap = model.vocab_size, model.config.logit_softcap
+        self.score: Score = lambda logits, targets: score_logits(logits, targets, vocab_size, softcap, z_loss)
 
     def _scope(self, tokens: Tensor, device: torch.device) -> Scope:
         """From tokens that are still on the host, where counting the documents needs no sync."""
@@ -35,10 +36,12 @@ class Objective(nn.Module):
         # Inside the module, because DeepSpeed turns off an autocast that it finds around the engine.
         # The cache of cast weights would hold the whole model under ZeRO 3.
         with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
-            logits = self.model(rows if logits_only else rows[:, :-1].clamp(min=0), scope)
-        if logits_only:
-            return logits
-        logits = logits.flatten(0, 1).float()
-        cross_entropy = F.cross_entropy(logits, rows[:, 1:].flatten(), ignore_index=PADDING, reduction="sum")
-        penalty = self.z_loss * logits.logsumexp(-1).square().sum() if self.z_loss and self.training else 0.0
-        return torch.stack([cross_entropy, cross_entropy + penalty])
+            if logits_only:
+                return self.model(rows, scope)
+            stream = self.model.stream(rows[:, :-1].clamp(min=0), scope).flatten(0, 1)
+        targets, learns = rows[:, 1:].flatten(), torch.is_grad_enabled()
+
+        def loss(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+            return HeadLoss.apply(x, weight, targets, self.score, self.dtype, learns)
+
+        return torch.stack(self.model.head(stream, loss))

@@ -1,20 +1,13 @@
 """PyTorch's optimizers, behind a gate that scales the gradients or drops the step."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from normlab.configs.schema import OptimConfig
-
-# The tensors that each optimizer keeps per parameter.
-MOMENTS = {
-    "adamw": ("exp_avg", "exp_avg_sq"),
-    "adam": ("exp_avg", "exp_avg_sq"),
-    "radam": ("exp_avg", "exp_avg_sq"),
-    "sgd": ("momentum_buffer",),
-}
+from normlab.configs.storage import Json
+from normlab.model.decoder import Decoder
 
 
 class Gate(torch.optim.Optimizer):
@@ -28,30 +21,45 @@ class Gate(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         if self.grad_factor is None:
             return
-        if self.grad_factor != 1:
-            grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
+        every_group = self.param_groups
+        self.param_groups = [group for group in every_group if not group["left_to_muon"]]
+        grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
+        if grads and self.grad_factor != 1:
             torch._foreach_mul_(grads, self.grad_factor)
         super().step()
+        self.param_groups = every_group
 
 
-def moments_of(config: OptimConfig) -> tuple[str, ...]:
-    return () if config.name == "sgd" and not config.momentum else MOMENTS[config.name]
+def is_block_matrix(name: str, shape: Sequence[int]) -> bool:
+    return name.startswith("blocks.") and len(shape) > 1
 
 
-def build_optimizer(config: OptimConfig, parameters: Iterable[nn.Parameter]) -> Gate:
-    matrices: list[nn.Parameter] = []
-    others: list[nn.Parameter] = []
-    for parameter in parameters:
-        # ZeRO 3 empties a parameter, and keeps its shape in ds_shape.
-        (matrices if len(getattr(parameter, "ds_shape", parameter.shape)) > 1 else others).append(parameter)
-    groups = [{"params": matrices, "weight_decay": config.decay}, {"params": others, "weight_decay": 0.0}]
+def is_left_to_muon(config: OptimConfig, name: str, shape: Sequence[int]) -> bool:
+    return config.name == "muon" and is_block_matrix(name, shape)
+
+
+def moments_of(config: OptimConfig, name: str, shape: Sequence[int]) -> tuple[str, ...]:
+    """The tensors that the optimizer keeps for a parameter."""
+    if config.name == "sgd":
+        return ("momentum_buffer",) if config.momentum else ()
+    return ("momentum_buffer",) if is_left_to_muon(config, name, shape) else ("exp_avg", "exp_avg_sq")
+
+
+def build_optimizer(config: OptimConfig, model: Decoder) -> Gate:
+    groups: dict[tuple, Json] = {}
+    for name, parameter in model.named_parameters():
+        shape = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO 3 empties a parameter
+        settings = {
+            "weight_decay": config.decay if len(shape) > 1 else 0.0,
+            "left_to_muon": is_left_to_muon(config, name, shape),
+        }
+        groups.setdefault(tuple(settings.values()), {**settings, "params": []})["params"].append(parameter)
     adam = {"betas": config.betas, "eps": config.eps}
-    kinds: dict[str, tuple[type, dict[str, Any]]] = {
+    kinds: dict[str, tuple[type, Json]] = {
         "adamw": (torch.optim.AdamW, {**adam, "fused": True}),
         "adam": (torch.optim.Adam, {**adam, "fused": True}),
         "radam": (torch.optim.RAdam, {**adam, "decoupled_weight_decay": True, "foreach": True}),
         "sgd": (torch.optim.SGD, {"momentum": config.momentum, "foreach": True}),
     }
-    kind, options = kinds[config.name]
-    gated = type(kind.__name__, (Gate, kind), {})
-    return gated([group for group in groups if group["params"]], lr=config.lr, **options)
+    kind, options = kinds["adamw" if config.name == "muon" else config.name]
+    return type(kind.__name__, (Gate, kind), {})(list(groups.values()), lr=config.lr, **options)

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -14,6 +13,7 @@ from normlab.configs.storage import Json, strict, sync
 from normlab.training import post_mortem, verdict
 from normlab.training.board import Board
 from normlab.training.history import History
+from normlab.training.memory import peak_memory_mb
 from normlab.training.preflight import Job
 from normlab.training.provenance import record_start
 from normlab.training.run_folder import RunFolder
@@ -111,7 +111,7 @@ class Recorder:
             "skipped_steps": len(self.history.skipped),
             "train_s": self.train_s,
             "tokens_per_s": steps * config.train.batch_size * config.model.seq_len / self.train_s if steps else None,
-            "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            "peak_memory_mb": peak_memory_mb(),
             **self.facts,
             **outcome,
         }

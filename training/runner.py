@@ -16,8 +16,8 @@ from normlab.training.stopping import StopRequest, end_with_the_launcher
 log = logging.getLogger(__name__)
 
 
-def run(config: RunConfig, launch: Launch) -> int:
-    stop = StopRequest(config.train.max_minutes)
+def run(config: RunConfig, launch: Launch, stop: StopRequest | None = None) -> int:
+    stop = stop or StopRequest(config.train.max_minutes)
     end_with_the_launcher(speaks=launch.local_rank == 0)
     if launch.local_rank:
         import_module("torch")  # a head start for the node's first rank, which prepares the data and reports mistakes
@@ -30,8 +30,10 @@ def run(config: RunConfig, launch: Launch) -> int:
             check_folder(job.folder, job.config, job.corpus)  # another job may have had the folder meanwhile
             from normlab.training.group import Group
             from normlab.training.loop import train
+            from normlab.training.memory import explaining_exhaustion
 
-            with Group.joined(launch) as group:
+            is_recomputing = job.config.train.activation_checkpointing
+            with Group.joined(launch) as group, explaining_exhaustion(job.micro_batch_size, is_recomputing):
                 summary = train(job, group, stop)
     if summary["status"] == "interrupted":
         log.info(f"{config.out_dir}: saved and stopped after step {summary['steps']:,}. The same command resumes it.")

@@ -3,15 +3,14 @@
 import itertools
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from normlab.configs.errors import InputError
 from normlab.configs.schema import DataConfig
-from normlab.data import nanogpt, shards
-from normlab.data.corpus import open_tokenized
+from normlab.data import shards
+from normlab.data.corpus import is_tokenized, open_tokenized
 from normlab.data.documents import pieces
 from normlab.data.readers import read_documents
 from normlab.data.records import Reading, Tally
@@ -43,7 +42,7 @@ def text_bytes(ids: np.ndarray, tokenizer: Tokenizer) -> int:
 
 def _of_source(name: str, config: DataConfig, tokenizer: Tokenizer) -> Iterator[Chunk | None]:
     """None ends a document."""
-    if not (shards.is_ours(Path(name).expanduser()) or nanogpt.bin_files(name)):
+    if not is_tokenized(name):
         return _of_files(find_files([name], config), config, tokenizer)
     prepared = open_tokenized(name, config.model_copy(update={"max_tokens": None}), tokenizer)
     if prepared.tokenizer.sha256 != tokenizer.sha256:

@@ -41,11 +41,7 @@ class Pool:
         if self.gpus and ranks > len(self.gpus):
             raise InputError(f"The study wants {ranks} ranks a run, and {len(self.gpus)} GPU(s) are visible.")
         self.slots = jobs or max((len(self.gpus) or usable_cores()) // ranks, 1)
-        # Forking after the imports saves each run several seconds, but CUDA does not survive a fork.
-        self._context: Any = multiprocessing.get_context("spawn" if self.gpus else "forkserver")
-        self._context.set_forkserver_preload([*SLOW_IMPORTS, __name__])
-        if not self.gpus:
-            os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        self._context = process_context()
 
     def run_all(self, configs: Sequence[RunConfig]) -> Iterator[Attempt]:
         """Yields each run as it ends."""
@@ -76,6 +72,16 @@ class Pool:
         for process in processes:
             process.start()
         return Attempt(config, processes, time.monotonic())
+
+
+def process_context() -> Any:
+    """Forking after the imports saves each run several seconds, but CUDA does not survive a fork."""
+    if _visible_gpus():
+        return multiprocessing.get_context("spawn")
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([*SLOW_IMPORTS, __name__])
+    return context
 
 
 def _visible_gpus() -> list[str]:

@@ -26,6 +26,8 @@ def place_runs(study: Study, out: Path) -> list[RunConfig]:
 
     A run is found again by its config, not its name, so it is still found when the grid gains a key.
     """
+    if RunFolder(out).exists():
+        raise InputError(f"{out} is a run folder. Give the sweep a folder of its own.")
     folders = [RunFolder(path.parent) for path in sorted(out.glob("runs/*/config.yaml"))]
     known = {_identity(folder.config()): folder.path for folder in folders if folder.exists()}
     configs, corpora = [], {}
@@ -46,14 +48,16 @@ def unfinished(configs: list[RunConfig]) -> list[RunConfig]:
     return [config for config in configs if not RunFolder(Path(config.out_dir)).is_done()]
 
 
+def list_runs(study: Study, configs: list[RunConfig], out: Path) -> None:
+    runs = [str(Path(config.out_dir).relative_to(out)) for config in configs]
+    write_json(out / SWEEP_FILE, {"keys": study.keys, "runs": runs}, SWEEP_VERSION)
+
+
 def run_sweep(study: Study, out: Path, jobs: int | None = None) -> list[RunConfig]:
     """Returns each cell's config, with its out_dir."""
-    if RunFolder(out).exists():
-        raise InputError(f"{out} is a run folder. Give the sweep a folder of its own.")
     pool, configs = Pool(study.ranks, jobs), place_runs(study, out)
     with sole_writer(out):
-        runs = [str(Path(config.out_dir).relative_to(out)) for config in configs]
-        write_json(out / SWEEP_FILE, {"keys": study.keys, "runs": runs}, SWEEP_VERSION)
+        list_runs(study, configs, out)
         todo = unfinished(configs)
         log.info(f"{len(configs)} runs: {len(configs) - len(todo)} done, {len(todo)} to go, {pool.slots} at a time")
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C

@@ -1,0 +1,74 @@
+"""A rank's peak memory, from the shapes and from what a block really keeps for its backward pass."""
+
+from functools import cached_property
+
+import torch
+from torch._subclasses import FakeTensorMode
+
+from normlab.configs.schema import RunConfig
+from normlab.model.attention import Scope, rotation_at
+from normlab.model.decoder import Block
+from normlab.training.costs import parameter_shapes
+from normlab.training.cross_entropy import LOGITS_AT_ONCE
+from normlab.training.deepspeed_config import BUCKET_ELEMENTS
+from normlab.training.hardware import DTYPES, state_bytes
+from normlab.training.optimizers import moments_of
+
+# The interpreter and its libraries; on a GPU, the CUDA context and NCCL's buffers.
+BASE_BYTES = {"cpu": 380 << 20, "cuda": 1536 << 20}
+
+
+class Footprint:
+    def __init__(self, config: RunConfig, vocab_size: int, device: str, precision: str, ranks: int) -> None:
+        self.config, self.vocab_size, self.device, self.ranks = config, vocab_size, device, ranks
+        self.dtype = DTYPES[precision]
+        shapes = parameter_shapes(config.model, vocab_size)
+        self.params = sum(shape.numel() for shape in shapes.values())
+        self.block_params = sum(shape.numel() for name, shape in shapes.items() if name.startswith("blocks.0."))
+        self.moments = sum(len(moments_of(config.optim, name, shape)) * shape.numel() for name, shape in shapes.items())
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return 4 * (self.params + self.moments)
+
+    def peak_bytes(self, stage: int, micro_batch_size: int, recompute: bool) -> float:
+        """The state, plus the larger of what the forward pass holds and what a monitored update copies."""
+        model, tokens = self.config.model, micro_batch_size * self.config.model.seq_len
+        (fixed, per_row), stream = self._kept_by_a_block, 4 * tokens * model.d_model
+        block = fixed + per_row * micro_batch_size
+        blocks = model.n_layer * stream + block if recompute else model.n_layer * block
+        head = self.vocab_size * model.d_model
+        # A chunk's logits, their log-softmax and two gradients; and the head's gradient.
+        loss = 16 * min(tokens * self.vocab_size, LOGITS_AT_ONCE[self.device]) + 4 * head + 4 * stream
+        shards = self.ranks if stage else 1
+        state = state_bytes(self.params, stage, self.ranks) - 4 * (2 * self.params - self.moments) / shards
+        # Without accumulation, the gradients appear only as the activations go.
+        is_accumulated = micro_batch_size * self.ranks < self.config.train.batch_size
+        absent = 0 if is_accumulated or stage == 3 else 4 * self.params / (self.ranks if stage == 2 else 1)
+        exchange = 4 * min(self.params, BUCKET_ELEMENTS if stage else self.params * (self.ranks > 1))
+        gathered = 8 * max(self.block_params, head) * (stage == 3)
+        update = 4 * self.params / self.ranks * (2 if stage else 1)
+        return BASE_BYTES[self.device] + state + exchange + gathered + max(blocks + loss - absent, update)
+
+    @cached_property
+    def _kept_by_a_block(self) -> tuple[int, int]:
+        """Bytes, whatever the batch and for each of its rows."""
+        one, two = self._trace(1), self._trace(2)
+        return 2 * one - two, two - one
+
+    def _trace(self, rows: int) -> int:
+        """On tensors without data, so a model of any size takes a moment. Flash attention is assumed."""
+        model = self.config.model.model_copy(update={"attention_dropout": 0.0})
+        kept: dict[int, torch.UntypedStorage] = {}
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            kept[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
+            return tensor
+
+        autocast = torch.autocast("cpu", self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
+        with FakeTensorMode(), autocast, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            block, x = Block(model, model.n_layer - 1), torch.empty(rows, model.seq_len, model.d_model)
+            rotation = rotation_at(torch.arange(model.seq_len), model) if model.position == "rope" else None
+            block(x.requires_grad_(), Scope(rotation))
+        weights = {parameter.untyped_storage()._cdata for parameter in block.parameters()}
+        return sum(storage.nbytes() for key, storage in kept.items() if key not in weights)

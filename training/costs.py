@@ -1,0 +1,51 @@
+"""What a model costs in arithmetic, and what GPUs can do by their data sheets."""
+
+from typing import NamedTuple
+
+import torch
+
+from normlab.configs.schema import ModelConfig
+from normlab.model.decoder import Decoder
+
+
+class Gpu(NamedTuple):
+    tflops: float  # dense, in 16 bits
+    memory_gb: float
+
+
+# By the words in CUDA's name for the device. The first that fits is taken.
+GPUS = {
+    "B200": Gpu(2250, 180),
+    "H200": Gpu(989, 141),
+    "H100-NVL": Gpu(835, 94),
+    "H100-PCIe": Gpu(756, 80),
+    "H100": Gpu(989, 80),
+    "A100-40GB": Gpu(312, 40),
+    "A100": Gpu(312, 80),
+    "L40S": Gpu(362, 48),
+    "L4": Gpu(121, 24),
+    "RTX-4090": Gpu(165, 24),
+    "V100": Gpu(125, 32),
+    "T4": Gpu(65, 16),
+}
+
+
+def gpu_named(device_name: str) -> str | None:
+    words = set(device_name.upper().replace("-", " ").split())
+    return next((name for name in GPUS if set(name.upper().split("-")) <= words), None)
+
+
+def parameter_shapes(config: ModelConfig, vocab_size: int) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return {name: parameter.shape for name, parameter in Decoder(config, vocab_size).named_parameters()}
+
+
+def count_parameters(config: ModelConfig, vocab_size: int) -> int:
+    return sum(shape.numel() for shape in parameter_shapes(config, vocab_size).values())
+
+
+def flops_per_token(config: ModelConfig, vocab_size: int) -> int:
+    """Of the matrix products, forward and backward. Attention counts in full, as in PaLM's and nanoGPT's MFU."""
+    shapes = parameter_shapes(config, vocab_size)
+    matrices = sum(shape.numel() for name, shape in shapes.items() if name.startswith("blocks.") and len(shape) > 1)
+    return 6 * (matrices + vocab_size * config.d_model) + 12 * config.n_layer * config.d_model * config.seq_len

@@ -1,0 +1,40 @@
+"""The process's memory: how it is allocated, its peak, and what to change when it runs out."""
+
+import ctypes
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from normlab.configs.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's tensors back to the kernel, and the next step pays a page fault for every 4 kB of them."""
+    with suppress(AttributeError, OSError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def peak_memory_mb() -> float:
+    """Of the GPU's tensors where one is in use, else of the whole process."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+@contextmanager
+def explaining_exhaustion(micro_batch_size: int, is_recomputing: bool) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+            raise
+        cures = [f"lower train.micro_batch_size (now {micro_batch_size})"] * (micro_batch_size > 1)
+        cures += ["set train.activation_checkpointing=true"] * (not is_recomputing)
+        cures += ["raise train.zero_stage, with more ranks or with deepspeed.zero_optimization.offload_optimizer"]
+        raise InputError(f"Out of memory. To fit: {'; '.join(cures)}. `normlab plan` finds settings that do.") from None
