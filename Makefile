@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 
 QUICKSTART := runs/quickstart
 
-.PHONY: run test lint docs setup
+.PHONY: run test gpu lint docs setup
 
 run: .venv/.installed
 	@$(BIN)/normlab sweep --config quickstart --out $(QUICKSTART)
@@ -14,7 +14,12 @@ run: .venv/.installed
 	@echo; echo "Next: open $(QUICKSTART)/report.html, and run .venv/bin/tensorboard --logdir $(QUICKSTART)"
 
 test: lint
-	$(BIN)/pytest -n 2 -q
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 -q
+
+gpu: setup
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU. Run normlab doctor.')"
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/normlab bench --config gpt_124m data.source=builtin data.subset=null train.batch_size=64
 
 lint: setup
 	$(BIN)/ruff check .

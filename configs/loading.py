@@ -76,7 +76,7 @@ def read_settings(path: Path, children: tuple[Path, ...] = ()) -> Json:
             f"{path} is a DeepSpeed config. Pass it with --deepspeed_config, and give --config a run config "
             "such as pre_rmsnorm."
         )
-    if "grid" in settings:
+    if "grid" in settings or "ladder" in settings:
         raise InputError(f"{path} is a study, not a run config. Run it with: normlab sweep --config {path} --out DIR")
     return inherit(settings, path, children)
 

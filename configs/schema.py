@@ -97,6 +97,12 @@ class ModelConfig(Section):
     """c, to bound the output logits by c · tanh(logits / c)."""
     zero_init_outputs: bool = False
     """Start each branch's output matrix at zero."""
+    mup: bool = False
+    """muP with depth scaling (CompleteP), so that a rate tuned at the base size holds at others."""
+    mup_base_width: Size = 64
+    """The `d_model` at which muP scales nothing."""
+    mup_base_depth: Size | None = 12
+    """The `n_layer` at which muP scales nothing. null: it scales by width alone."""
 
     @property
     def layouts(self) -> dict[str, Placement]:
@@ -137,6 +143,19 @@ class ModelConfig(Section):
     def attention_drop_rate(self) -> float:
         return self.dropout if self.attention_dropout is None else self.attention_dropout
 
+    @property
+    def width_ratio(self) -> float:
+        return self.d_model / self.mup_base_width if self.mup else 1.0
+
+    @property
+    def depth_ratio(self) -> float:
+        return self.n_layer / self.mup_base_depth if self.mup and self.mup_base_depth else 1.0
+
+    @property
+    def query_scale(self) -> float:
+        """muP divides attention logits by the head size, and the kernel by its root."""
+        return self.head_dim**-0.5 if self.mup else 1.0
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if taken := self.custom_placements.keys() & PLACEMENTS.keys():
@@ -146,6 +165,8 @@ class ModelConfig(Section):
                 raise ValueError(f"model.placement cannot be {name!r}. {suggest(name, self.layouts)}")
         if self.zero_init_outputs and (harm := _harm_of_zero_outputs(self.block_layouts)):
             raise ValueError(f"model.zero_init_outputs makes no sense with {self.placement}: {harm}. Turn it off.")
+        if self.mup and self.mup_base_depth and (self.layout.skip_scale.exponent or self.layout.init_scale.exponent):
+            raise ValueError(f"{self.placement} scales by depth already. Set model.mup_base_depth=null.")
         if self.d_model % self.n_head:
             raise ValueError(f"model.d_model ({self.d_model}) must be a multiple of model.n_head ({self.n_head}).")
         if self.n_head % self.kv_heads:
@@ -345,6 +366,8 @@ class RunConfig(Section):
     def _check(self) -> Self:
         if self.schedule.min_lr > self.optim.lr:
             raise ValueError(f"schedule.min_lr ({self.schedule.min_lr}) must not exceed optim.lr ({self.optim.lr}).")
+        if self.model.mup and self.optim.name == "sgd":
+            raise ValueError("model.mup has rules for the Adam family and Muon, not for sgd. Change one of them.")
         if self.train.start_from and self.train.weights_from:
             raise ValueError("train.start_from and train.weights_from both name a start. Set one of them to null.")
         for key, ours in OWNED_DEEPSPEED_KEYS.items():

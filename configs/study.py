@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
-from normlab.configs.errors import InputError
+from normlab.configs.errors import InputError, suggest
 from normlab.configs.loading import (
     find_config,
     inherit,
@@ -25,11 +25,15 @@ from normlab.configs.schema import Count, RunConfig, Section, Size
 from normlab.configs.storage import Json
 
 MAX_RUNS = 10_000
+RUNG = "rung"
 
 
 class StudyConfig(Section):
     base: str | dict[str, Any] = Field(default_factory=dict)
+    ladder: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    rungs: list[str] | None = Field(None, min_length=1)
     grid: dict[str, Any] = Field(default_factory=dict)
+    search: Literal["optim.lr", "schedule.warmup_steps"] | None = None
     seeds: list[Count] | None = Field(None, min_length=1)
     exclude: list[dict[str, Any]] = Field(default_factory=list)
     ranks: Size = 1
@@ -37,7 +41,7 @@ class StudyConfig(Section):
 
 @dataclass(frozen=True)
 class Cell:
-    settings: Json  # by the grid's keys
+    settings: Json  # by the grid's keys, and `rung` for the name of its size
     config: RunConfig
 
 
@@ -46,10 +50,11 @@ class Study:
     keys: list[str]
     cells: list[Cell]
     ranks: int = 1
+    search: str | None = None  # the key of the grid along which only the runs that find the edge are made
 
 
 def load_study(name: str | Path, overrides: Sequence[str] = ()) -> Study:
-    """Overrides of `seeds`, `ranks` and `grid.KEY` change the study; any other changes its base."""
+    """Overrides of the study's own keys, and of `grid.KEY`, change the study; any other changes its base."""
     path = find_config(name)
     settings = read_mapping(path)
     if settings.keys() & {*RunConfig.model_fields, "extends"}:
@@ -65,16 +70,27 @@ def load_study(name: str | Path, overrides: Sequence[str] = ()) -> Study:
         base = read_settings(find_config(study.base, path.parent))
     else:
         base = inherit(study.base, path)
-    return build_study(merge(base, changes), grid, study.seeds, study.exclude, study.ranks)
+    if unknown := next((name for name in study.rungs or () if name not in study.ladder), None):
+        raise InputError(f"The ladder has no rung {unknown}. {suggest(unknown, study.ladder)}")
+    ladder = {name: study.ladder[name] for name in study.rungs or study.ladder}
+    if clash := next(
+        (key for rung in ladder.values() for key in _dotted(rung) if key in grid | _dotted(changes)), None
+    ):
+        raise InputError(f"The ladder sets {clash}, so the grid and the command line cannot. Change the ladder.")
+    if study.search and not (isinstance(grid.get(study.search), list) and len(grid[study.search]) > 1):
+        raise InputError(f"`search` runs along the grid's {study.search}. List its values there.")
+    built = build_study(merge(base, changes), grid, study.seeds, study.exclude, ladder)
+    return replace(built, ranks=study.ranks, search=study.search)
 
 
 def build_study(
-    base: Json, grid: Json, seeds: Sequence[int] | None, exclude: Sequence[Json] = (), ranks: int = 1
+    base: Json, grid: Json, seeds: Sequence[int] | None, exclude: Sequence[Json] = (), ladder: Json | None = None
 ) -> Study:
     for key, instead in {"out_dir": "--out", "train.seed": "`seeds`"}.items():
         if key in grid:
             raise InputError(f"The grid cannot set {key}. Use {instead}.")
     axes = {key: values if isinstance(values, list) else [values] for key, values in grid.items()}
+    axes = ({RUNG: list(ladder)} if ladder else {}) | axes
     rules = [_dotted(rule) for rule in exclude]
     if unknown := next((key for rule in rules for key in rule if key not in axes), None):
         raise InputError(f"`exclude` names {unknown}, which is not in the grid.")
@@ -90,14 +106,16 @@ def build_study(
         if any(all(_matches(settings[key], wanted) for key, wanted in rule.items()) for rule in rules):
             continue
         try:
-            config = validate(RunConfig, merge(base, nest(settings | ({} if seed is None else {"train.seed": seed}))))
+            own = {key: value for key, value in settings.items() if key in grid}
+            sized = merge(base, nest(ladder[str(settings[RUNG])])) if ladder else base
+            config = validate(RunConfig, merge(sized, nest(own | ({} if seed is None else {"train.seed": seed}))))
         except InputError as error:
             where = ", ".join(f"{key}={value}" for key, value in settings.items())
             raise InputError(f"{error}\nThat is in the cell {where}. `exclude` leaves cells out.") from None
         cells.setdefault(config.model_dump_json(), Cell(settings, config))
     if not cells:
         raise InputError("The study has no runs. Give each key of the grid a value, and exclude less.")
-    return Study(list(axes), list(cells.values()), ranks)
+    return Study(list(grid), list(cells.values()))
 
 
 def _matches(value: Any, wanted: Any) -> bool:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normlab.configs.schema import ModelConfig
-from normlab.model.norms import apply_norm, norm_if
+from normlab.model.norms import apply_norm, norm_if, scaled
 
 Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each (time, 1, head_dim)
 
@@ -83,7 +83,7 @@ def mix_within_documents(q: Tensor, k: Tensor, v: Tensor, starts: Tensor) -> Ten
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, index: int, head_gain: bool = False) -> None:
         super().__init__()
-        self.index = index
+        self.index, self.query_scale = index, config.query_scale
         self.head_dim, self.norm_per_head = config.head_dim, config.qk_norm == "head"
         kv_width = config.kv_heads * config.head_dim
         self.query = nn.Linear(config.d_model, config.d_model, config.bias)
@@ -105,7 +105,7 @@ class Attention(nn.Module):
         q, k = apply_norm(self.query_norm, q).view(heads), apply_norm(self.key_norm, k).view(heads)
         if scope.rotation is not None:
             q, k = rotate(q, scope.rotation), rotate(k, scope.rotation)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        q, k, v = scaled(q, self.query_scale).transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if scope.cache is not None:
             k, v = scope.cache.update(k, v, self.index)
         mixed = self.mix(q, k, v, scope).transpose(1, 2)

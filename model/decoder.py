@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from normlab.configs.placements import Placement
 from normlab.configs.schema import ModelConfig
 from normlab.model.attention import Attention, Scope, rotation_at
-from normlab.model.norms import apply_norm, norm_if
+from normlab.model.norms import apply_norm, norm_if, scaled
 
 
 def relu2(x: Tensor) -> Tensor:
@@ -38,10 +38,6 @@ class MLP(nn.Module):
         return self.down(apply_norm(self.hidden_norm, hidden))
 
 
-def scaled(x: Tensor, scale: float) -> Tensor:
-    return x if scale == 1 else x * scale
-
-
 def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else cap * torch.tanh(logits / cap)
 
@@ -65,12 +61,13 @@ class Sublayer(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
         self.sum_norm = norm_if("sum" in sites, config)
         self.input_scale = layout.input_scale.at(index + 1)
+        self.update_scale = 1 / config.depth_ratio  # after the output norm, which would cancel it
         self.skip_scale = layout.skip_scale.at(config.n_layer) if layout.residual else 0.0
 
     def forward(self, x: Tensor, *context: Any, gain: Tensor | None = None) -> Tensor:  # (batch, time, d_model)
         update = self.branch(scaled(self.input_norm(x), self.input_scale), *context)
         # Under mixed precision the branch answers in 16 bits; the stream and its norms stay in fp32.
-        update = self.output_norm(update.to(x.dtype))
+        update = scaled(self.output_norm(update.to(x.dtype)), self.update_scale)
         update = self.dropout(update if gain is None else gain * update)
         return self.sum_norm(update.add(x, alpha=self.skip_scale))
 
@@ -121,7 +118,7 @@ class Decoder(nn.Module):
         recompute = self.activation_checkpointing and torch.is_grad_enabled()
         for block in self.blocks:
             x = checkpoint(block, x, scope, use_reentrant=False) if recompute else block(x, scope)
-        return self.final_norm(x)
+        return scaled(self.final_norm(x), 1 / self.config.width_ratio)
 
     def logits(self, x: Tensor) -> Tensor:
         return soft_capped(self.head(x).to(x.dtype), self.config.logit_softcap)

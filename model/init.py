@@ -29,16 +29,18 @@ def _std(config: ModelConfig, name: str, shape: Sequence[int]) -> float:
     path, xavier = name.split("."), config.init_scheme == "xavier"
     matrix, layout = path[-2], config.block_layouts[int(path[1])] if path[0] == "blocks" else config.layout
     depth_scale = layout.init_scale.at(config.n_layer)
+    base_width = config.d_model / config.width_ratio  # under muP, only the hidden matrices follow the width
     if matrix in ("embed", "positions"):
-        std = config.embed_std or (config.d_model**-0.5 if xavier else 0.02)
+        std = config.embed_std or (base_width**-0.5 if xavier else 0.02)
         return std * depth_scale if layout.scale_embeddings else std
     if matrix in BRANCH_OUTPUTS and config.zero_init_outputs:
         return 0.0
-    if xavier:
-        std = (2 / sum(shape)) ** 0.5
-    else:
-        std = 0.02 / (2 * config.n_layer) ** 0.5 if matrix in BRANCH_OUTPUTS else 0.02
-    return std if matrix in ("query", "key", "head") else std * depth_scale
+    if matrix == "head":
+        return (2 / (shape[0] + base_width)) ** 0.5 if xavier else 0.02
+    std = (2 / sum(shape)) ** 0.5 if xavier else 0.02 / config.width_ratio**0.5
+    if not xavier and matrix in BRANCH_OUTPUTS and not (config.mup and config.mup_base_depth):
+        std /= (2 * config.n_layer) ** 0.5
+    return std if matrix in ("query", "key") else std * depth_scale
 
 
 def derive_seed(*parts: object) -> int:

@@ -1,4 +1,4 @@
-"""The norm that fills a slot."""
+"""The norm that fills a slot, and fixed scales."""
 
 from typing import Any
 
@@ -49,3 +49,7 @@ def apply_norm(norm: nn.Module, x: Tensor) -> Tensor:
     """For a norm inside a branch, whose input is in 16 bits under mixed precision while its gain is not."""
     weight = getattr(norm, "weight", None)
     return x if weight is None else norm(x.to(weight.dtype)).to(x.dtype)
+
+
+def scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale

@@ -15,6 +15,8 @@ COMMANDS = {
     "probe": "per-layer gradients and residual norms at initialisation",
     "sweep": "run a grid of configs with seeds, and report on it",
     "compare": "report on runs and sweeps",
+    "forecast": "predict the largest usable rate of a large model from small ones",
+    "coordcheck": "check muP across widths or depths",
     "reproduce": "check published results on norm placement",
     "export": "write a model as a Hugging Face folder",
     "generate": "continue a prompt",
@@ -30,7 +32,7 @@ def dispatch(argv: Sequence[str] | None) -> int:
         prog="normlab",
         usage="normlab COMMAND [arguments]",
         description="Pretrain a GPT under DeepSpeed, and learn which norm placement, rate and warmup survive.",
-        epilog="commands (each has its own --help):\n" + "".join(f"  {k:<11}{v}\n" for k, v in COMMANDS.items()),
+        epilog="commands (each has its own --help):\n" + "".join(f"  {k:<12}{v}\n" for k, v in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"normlab {__version__}")

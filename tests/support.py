@@ -66,13 +66,15 @@ def _rank(argv, env, patch):
 def start_ranks(argv, ranks, patch=None):
     """Real processes on gloo, forked after the imports to spare each test the launcher's ten seconds.
 
-    `patch` runs first in each, to provoke a fault or to watch.
+    `patch` runs first in each, to provoke a fault or to watch. `argv` may be a function of the rank.
     """
     env = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     env["NORMLAB_CACHE"] = os.environ["NORMLAB_CACHE"]
     processes = [
         _forks.Process(
-            target=_rank, args=(argv, env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, patch), daemon=True
+            target=_rank,
+            args=(argv(rank) if callable(argv) else argv, env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, patch),
+            daemon=True,
         )
         for rank in range(ranks)
     ]

@@ -45,7 +45,7 @@ class Engine:
         if group.device.type == "cuda":
             torch.set_float32_matmul_precision("high" if config.train.tf32 else "highest")
         else:
-            keep_freed_memory()
+            keep_freed_memory(4 * micro_batch_size * config.model.seq_len * config.model.d_model * config.model.n_layer)
         settings = build_deepspeed_config(config, setup, micro_batch_size, self.params)
 
         # zero.Init shards each layer as it is made, so no rank ever holds the whole model.
@@ -57,9 +57,10 @@ class Engine:
         if sharded:
             deepspeed.utils.set_z3_leaf_modules(self.model, [Block])  # one gather per block, not one per matrix
         if setup.compile:
+            torch._dynamo.config.recompile_limit = 8 + 2 * config.model.n_layer  # past it, blocks would run eagerly
             for block in self.model.blocks:
                 # Only `forward`: hooks on the block, ZeRO's among them, stay outside the graph.
-                block.forward = torch.compile(block.forward, dynamic=False)
+                block.forward = torch.compile(block.forward)
 
         self.optimizer = build_optimizer(config.optim, self.model)
         deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS.append(type(self.optimizer))
@@ -109,10 +110,10 @@ class Engine:
     def step(self, lr: float, grad_factor: float | None) -> None:
         """Update with the gradients times `grad_factor`, or drop them if it is None."""
         for param_group in self.optimizer.param_groups:
-            param_group["lr"] = lr
+            param_group["lr"] = lr * param_group["lr_scale"]
         self.optimizer.grad_factor = grad_factor
         if grad_factor is not None:
-            self.muon.step(lr, grad_factor)
+            self.muon.step(lr, grad_factor, self.config.model.width_ratio)
         self.deepspeed.step()
 
     def moment(self, shard: Shard, name: str) -> Tensor:

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ class Group:
         os.environ.setdefault("DS_ACCELERATOR", device.type)
         import deepspeed
 
+        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # names that DeepSpeed still uses
         # DeepSpeed would probe every op, only to build a shared-memory extension: 40 s and a C++ compiler, for nothing.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         if not dist.is_initialized():

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -39,7 +40,8 @@ class KernelWatch:
             return
         with torch.autograd.profiler.profile(use_kineto=False) as profile:
             yield
-        ran = {event.name for event in profile.function_events or ()}
+        results: Any = profile.kineto_results  # its function_events take half a second to build
+        ran = {event.name() for event in results.events()}
         self.name = next((kernel for operator, kernel in _KERNELS.items() if operator in ran), "math")
         if self.name.startswith("flash"):
             log.info(f"Attention kernel: {self.name}")

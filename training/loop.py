@@ -1,5 +1,6 @@
 """The training loop: the same code for one CPU rank and for a cluster."""
 
+import gc
 import logging
 import secrets
 import time
@@ -43,6 +44,7 @@ def train(job: Job, group: Group, stop: StopRequest) -> Json:
     facts = _facts(job, engine, mean_unigram_loss(val_rows, stepper.unigram_losses))
 
     with stop.listening(), Recorder(job, group.is_main, facts, past) as recorder:
+        gc.freeze()  # a full collection would walk every imported object, and stall a step for a quarter of a second
         stepper.restart_clock()
         is_last = True
         for step in range(past.steps + 1, config.train.steps + 1):

@@ -9,14 +9,19 @@ import torch
 
 from normlab.configs.errors import InputError
 
+LARGE_STREAM_BYTES = 64 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
 
-def keep_freed_memory() -> None:
-    """glibc hands a step's tensors back to the kernel, and the next step pays a page fault for every 4 kB of them."""
+def keep_freed_memory(stream_bytes: int) -> None:
+    """glibc hands a step's tensors back to the kernel, and the next step pays a page fault for every 4 kB of them.
+
+    Kept, they leave holes worth a quarter of the peak, so a model with a large stream over all its blocks keeps only
+    its small ones.
+    """
     with suppress(AttributeError, OSError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20 if stream_bytes < LARGE_STREAM_BYTES else 4 << 20)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 

@@ -56,7 +56,8 @@ class Muon:
             self.batches += [alike[start : start + count] for start in range(0, len(alike), count)]
 
     @torch.no_grad()
-    def step(self, lr: float, grad_factor: float) -> None:
+    def step(self, lr: float, grad_factor: float, width_ratio: float) -> None:
+        """Under muP the update keeps the spectral norm that it has at the base width."""
         config, beta = self.config, self.config.muon_momentum
         for batch in self.batches:
             shape, count = batch[0].shape, -(-len(batch) // self.ranks) * self.ranks
@@ -67,7 +68,7 @@ class Muon:
                 grad = shard.grad().to(momentum.device) * grad_factor
                 flat[row, shard.start : shard.start + shard.size] = grad.lerp_(momentum.lerp_(grad, 1 - beta), beta)
             updates = self._orthogonalised(flat, shape)
-            rate = lr * config.muon_lr_scale * UPDATE_RMS * max(shape) ** 0.5
+            rate = lr * config.muon_lr_scale * UPDATE_RMS * (max(shape) / width_ratio) ** 0.5
             for row, shard in mine:
                 weights = shard.within(shard.master)
                 update = updates[row, shard.start : shard.start + shard.size].to(weights.device)

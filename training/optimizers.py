@@ -49,12 +49,17 @@ def build_optimizer(config: OptimConfig, model: Decoder) -> Gate:
     groups: dict[tuple, Json] = {}
     for name, parameter in model.named_parameters():
         shape = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO 3 empties a parameter
+        # muP's rules; both ratios are 1 without it. A decoupled decay makes up for the smaller rate.
+        lr_scale = 1 / model.config.width_ratio if is_block_matrix(name, shape) else 1.0
+        depth_ratio = model.config.depth_ratio if name.startswith("blocks.") else 1.0
         settings = {
-            "weight_decay": config.decay if len(shape) > 1 else 0.0,
+            "lr_scale": lr_scale,
+            "eps": config.eps / model.config.width_ratio / depth_ratio,
+            "weight_decay": config.decay / (1 if config.name == "adam" else lr_scale) if len(shape) > 1 else 0.0,
             "left_to_muon": is_left_to_muon(config, name, shape),
         }
         groups.setdefault(tuple(settings.values()), {**settings, "params": []})["params"].append(parameter)
-    adam = {"betas": config.betas, "eps": config.eps}
+    adam = {"betas": config.betas}
     kinds: dict[str, tuple[type, Json]] = {
         "adamw": (torch.optim.AdamW, {**adam, "fused": True}),
         "adam": (torch.optim.Adam, {**adam, "fused": True}),

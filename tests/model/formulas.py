@@ -9,6 +9,8 @@ def reference_logits(config, weights, tokens):
     w = {name: tensor.double() for name, tensor in weights.items()}
     length, width, depth = tokens.size(1), config.d_model, config.n_layer
     size = width // config.n_head
+    wider = width / config.mup_base_width if config.mup else 1
+    deeper = depth / config.mup_base_depth if config.mup and config.mup_base_depth else 1
 
     def norm(x, name):
         if config.norm == "layernorm":
@@ -36,7 +38,7 @@ def reference_logits(config, weights, tokens):
                 query, key = norm(query, f"{name}.query_norm"), norm(key, f"{name}.key_norm")
             if config.position == "rope":
                 query, key = rope(query), rope(key)
-            scores = (query @ key.mT / math.sqrt(size)).exp().tril()
+            scores = (query @ key.mT / (size if config.mup else math.sqrt(size))).exp().tril()
             gain = w[f"{name}.head_gain"][head] if config.placement == "normformer" else 1
             heads.append(gain * scores / scores.sum(-1, keepdim=True) @ value)
         return linear(torch.cat(heads, -1), f"{name}.out")
@@ -65,6 +67,11 @@ def reference_logits(config, weights, tokens):
         def n(x, site):
             return norm(x, f"{name}.{site}_norm")
 
+        if deeper != 1:  # after any norm on the branch's output
+            return {
+                "pre": lambda: x + f(n(x, "input")) / deeper,
+                "peri": lambda: x + n(f(n(x, "input")), "output") / deeper,
+            }[config.placement]()
         match config.placement:
             case "post":
                 return n(x + f(x), "sum")
@@ -102,5 +109,5 @@ def reference_logits(config, weights, tokens):
         x = sublayer(sublayer(x, layer, "attention"), layer, "mlp")
     if config.placement not in ("post", "deepnorm", "rezero", "tfixup", "plain", "anchored"):
         x = norm(x, "final_norm")
-    logits = x @ w["embed.weight" if config.tie_embeddings else "head.weight"].T
+    logits = x @ w["embed.weight" if config.tie_embeddings else "head.weight"].T / wider
     return config.logit_softcap * torch.tanh(logits / config.logit_softcap) if config.logit_softcap else logits

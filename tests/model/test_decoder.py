@@ -54,6 +54,11 @@ def test_each_placement_equals_its_formula(placement, norm):
     assert_equals_formula(shaken(placement=placement, norm=norm))
 
 
+@pytest.mark.parametrize("placement", ["pre", "peri"])
+def test_mup_equals_its_formula(placement):
+    assert_equals_formula(shaken(placement=placement, qk_norm="head", mup=True, mup_base_width=4, mup_base_depth=2))
+
+
 @given(options)
 def test_any_options_equal_the_formula(settings):
     assert_equals_formula(shaken(**settings))

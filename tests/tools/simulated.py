@@ -11,7 +11,7 @@ from normlab.training.run_folder import RunFolder
 INITIAL, UNIGRAM = 6.0, 4.0
 
 
-def write_run(path, val_loss, settings, **summary):
+def write_run(path, val_loss, settings, peak=9.0, **summary):
     """A `val_loss` of None is a run that diverged."""
     folder = RunFolder(path)
     path.mkdir(parents=True)
@@ -22,7 +22,11 @@ def write_run(path, val_loss, settings, **summary):
     folder.write_summary(
         {"status": "finished", "verdict": verdict, "steps": 20, "val_loss": val_loss} | facts | summary
     )
-    layers = {"layer_grad_norm": [1.0, 0.5, 0.1], "layer_residual_rms": [1.0, 2.0, end]}
+    layers = {
+        "layer_grad_norm": [1.0, 0.5, 0.1],
+        "layer_residual_rms": [1.0, 2.0, end],
+        "layer_residual_max": [1.0, 2.0, peak * 1.1],
+    }
     losses = end + (INITIAL - end) * np.exp(-np.arange(20) / 3)
     rows = [{"step": step, "loss": loss} | (layers if step < 4 else {}) for step, loss in enumerate(losses, 1)]
     folder.metrics_path.write_text("".join(json.dumps(row) + "\n" for row in rows))

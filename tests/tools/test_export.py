@@ -22,6 +22,7 @@ from tests.support import ROOT, shell
 from tests.tools.models import as_source, exported, greedy, shaken_model, trained_model
 
 CLASSIC = {"norm": "layernorm", "position": "learned", "mlp": "gelu"}
+MUP = {"mup": True, "mup_base_width": 8, "mup_base_depth": 1}
 OWN = "NormlabForCausalLM"
 
 
@@ -67,6 +68,10 @@ def test_every_trained_placement_gives_our_logits_and_text(tiny, tmp_path, place
         ("OPTForCausalLM", CLASSIC | {"placement": "deepnorm", "bias": True, "tie_embeddings": True}),
         ("GPT2LMHeadModel", CLASSIC | {"mlp": "gelu_tanh", "bias": True, "tie_embeddings": True}),
         ("GPT2LMHeadModel", CLASSIC | {"norm_eps": 0.1, "n_kv_head": 2}),
+        ("LlamaForCausalLM", MUP | {"bias": True, "tie_embeddings": True}),
+        ("Gemma3ForCausalLM", MUP | {"placement": "peri", "qk_norm": "head", "logit_softcap": 2}),
+        ("OPTForCausalLM", MUP | CLASSIC | {"placement": "post", "bias": True}),
+        (OWN, MUP | {"placement": "post"}),
         (OWN, CLASSIC | {"placement": "post", "norm_eps": 0.1, "tie_embeddings": True}),
         (OWN, {"placement": "mine", "custom_placements": {"mine": {"attention": ["input"], "mlp": ["sum"]}}}),
     ],

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from normlab.data.corpus import open_corpus
 from normlab.model.init import initial_tensor
 from normlab.training.run_folder import RunFolder
+from normlab.training.step import Stepper
 from tests.support import BIN, ROOT, assert_same_tensors, column, free_port, plain_loop, shell, stored_tensors
 
 STAGES = [0, 1, 2, 3]
@@ -141,8 +142,21 @@ def test_the_monitor_changes_no_result(runs):
     assert_same_tensors(stored_tensors(watched), stored_tensors(unwatched))
 
 
-def test_compiled_blocks(runs):
-    run = runs.train("train.compile=true", "train.micro_batch_size=4")
+def note_graphs():
+    """A patch: each row gets the number of graphs compiled so far, and of the breaks in them."""
+    from torch._dynamo.utils import counters
+
+    take = Stepper.take
+    Stepper.take = lambda *args: (
+        take(*args) | {"graphs": [counters["stats"]["unique_graphs"], len(counters["graph_break"])]}
+    )
+
+
+def test_compiled_blocks_never_break_or_recompile(runs):
+    settings = ["train.micro_batch_size=4", "model.placement=scaled", "model.n_layer=4"]
+    run = runs.train("train.compile=true", *settings, patch=note_graphs)
+    graphs, breaks = column(run, "graphs")[0]  # the loss, the first block, and one for all that scale their input
+    assert graphs <= 3 and breaks == 0 and column(run, "graphs") == [[graphs, 0]] * 10
     assert (run.summary()["compiled"], run.summary()["attention_kernel"]) == (True, "flash_cpu")
     assert stored_tensors(run).keys() >= dict(assert_equals_plain_loop(run).named_parameters()).keys()
 

@@ -47,6 +47,7 @@ def kill_and_resume(runs, settings, ranks, then=(), then_ranks=None):
         (2, ["train.zero_stage=3", "train.activation_checkpointing=true"]),
         (1, ["train.precision=fp16", f"train.loss_scale={2**21}"]),
         (2, ["train.precision=bf16"]),
+        (2, ["train.zero_stage=2", "optim.name=muon"]),
     ],
 )
 def test_bit_for_bit_with_dropout(runs, ranks, options):
@@ -65,6 +66,7 @@ def test_bit_for_bit_with_dropout(runs, ranks, options):
     [
         (["optim.name=adamw"], (2, 2), (1, 3)),
         (["optim.name=adam"], (1, 0), (2, 1)),
+        (["optim.name=muon"], (2, 1), (1, 3)),
         (["optim.name=radam"], (2, 3), (1, 0)),
         (["optim.name=sgd", "optim.momentum=0.9", "optim.lr=0.2"], (2, 0), (2, 3)),
         (["optim.name=sgd", "optim.lr=0.2"], (1, 1), (2, 2)),

@@ -36,11 +36,14 @@ def plain_config(config: ModelConfig) -> ModelConfig | None:
         return None
     # With learned positions the norm sees a sum, so it cannot go into the table of embeddings.
     keeps_norm = config.has_embed_norm and config.position == "learned"
-    table_changes = config.has_embed_norm or config.layout.scale_embeddings or _skip_scale(config) != 1
+    table_changes = (
+        config.has_embed_norm or config.width_ratio != 1 or config.layout.scale_embeddings or _skip_scale(config) != 1
+    )
     return config.model_copy(
         update={
             "placement": placement,
             "custom_placements": {},
+            "mup": False,
             "embed_norm": keeps_norm or None,
             "tie_embeddings": config.tie_embeddings and not table_changes,
         }
@@ -85,7 +88,7 @@ def _folded_tensor(source: Pretrained, plain: ModelConfig, name: str) -> Tensor:
     if module in ("key", "value") and plain.kv_heads != config.kv_heads:
         heads = tensor.unflatten(0, (config.kv_heads, -1))
         tensor = heads.repeat_interleave(config.n_head // config.kv_heads, 0).flatten(0, 1)
-    factor = _factor(config, int(path[1]) if path else 0, module, kind)
+    factor = _factor(config, int(path[1]) if path else 0, module, kind) * _mup_factor(config, plain, module)
     return tensor if factor == 1 else tensor * factor
 
 
@@ -96,3 +99,13 @@ def _factor(config: ModelConfig, block: int, module: str, kind: str) -> float:
     if module in ("embed", "positions", "sum_norm"):
         return _skip_scale(config)
     return 1 / _skip_scale(config) if module in _READS_THE_STREAM and kind == "weight" else 1.0
+
+
+def _mup_factor(config: ModelConfig, plain: ModelConfig, module: str) -> float:
+    """Each of muP's scales goes into the last tensor before it."""
+    branch_ends = ("output_norm",) if "output" in plain.layout.mlp else ("out", "down")
+    if module in branch_ends:
+        return 1 / config.depth_ratio
+    if module == ("query" if config.qk_norm == "none" else "query_norm"):
+        return config.query_scale
+    return 1 / config.width_ratio if module == "head" else 1.0

@@ -1,5 +1,6 @@
 """Runs grouped into arms, and arms into contests and into families that differ only in warmup."""
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Hashable, Iterable
@@ -46,6 +47,15 @@ def label_of(settings: Json, leave_out: Iterable[str] = ()) -> str:
     shown = {key: value for key, value in settings.items() if key not in leave_out}
     parts = [spelled(shown.pop("model.placement"))] if "model.placement" in shown else []
     return ", ".join(parts + [f"{key.partition('.')[2]}={spelled(value)}" for key, value in shown.items()])
+
+
+def is_usable(run: Run, best_gain: float) -> bool:
+    return run.has_learned and run.gain >= USABLE_SHARE * best_gain
+
+
+def is_trained_by(run: Run, best_gain: float) -> bool:
+    """Whether a warmup was enough for it."""
+    return run.has_learned and run.gain >= TRAINS_SHARE * best_gain
 
 
 @dataclass(eq=False)
@@ -107,16 +117,18 @@ class Arm:
             return {min(self.runs): "lowest", max(self.runs): "highest"}.get(self.best_rate)
         return None
 
+    def passes(self, rate: float) -> bool:
+        """Whether each seed that ran at this rate gains 90% of what it gains at the best."""
+        best = self.runs[self.best_rate]
+        return all(
+            is_usable(run, best[seed].gain if seed in best else self.gain) for seed, run in self.runs[rate].items()
+        )
+
     @property
     def max_usable_rate(self) -> float | None:
-        """Upward from the best rate, the last at which every seed gains 90% of what it gains at the best."""
-        best, usable = self.runs[self.best_rate], None
-        for rate in sorted(rate for rate in self.runs if rate >= self.best_rate):
-            for seed, run in self.runs[rate].items():
-                if not run.has_learned or run.gain < USABLE_SHARE * (best[seed].gain if seed in best else self.gain):
-                    return usable
-            usable = rate
-        return usable
+        """Upward from the best rate, the last that passes and has every seed."""
+        passing = itertools.takewhile(self.passes, sorted(rate for rate in self.runs if rate >= self.best_rate))
+        return max((rate for rate in passing if len(self.runs[rate]) == len(self.best_runs)), default=None)
 
     @property
     def sensitivity(self) -> float:
@@ -168,8 +180,13 @@ class Family:
     arms: list[Arm]
 
     @property
+    def whole_arms(self) -> list[Arm]:
+        """Those with every seed: a search leaves some with fewer."""
+        return [arm for arm in self.arms if len(arm.best_runs) == max(len(each.best_runs) for each in self.arms)]
+
+    @property
     def best(self) -> Arm:
-        return min(self.arms, key=lambda arm: arm.loss)
+        return min(self.whole_arms, key=lambda arm: arm.loss)
 
     @property
     def label(self) -> str:
@@ -178,8 +195,7 @@ class Family:
     @property
     def least_warmup(self) -> int | None:
         """The least with which, at its best rate, every seed learns and gains half of what the best warmup gains."""
-        enough = TRAINS_SHARE * self.best.gain
-        trains = (arm for arm in self.arms if arm.has_learned and all(run.gain >= enough for run in arm.best_runs))
+        trains = (arm for arm in self.whole_arms if all(is_trained_by(run, self.best.gain) for run in arm.best_runs))
         return next((arm.warmup for arm in trains), None)
 
 

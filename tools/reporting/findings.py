@@ -32,6 +32,7 @@ class Findings:
     families: list[Family]
     answer: list[str]
     warnings: list[str]
+    is_searched: bool
 
     @property
     def best(self) -> Arm | None:
@@ -47,7 +48,9 @@ def conclude(found: Found) -> Findings:
     contests, families = form_contests(arms), form_families(arms)
     answer = [*_on_warmup(families), *(line for contest in contests for line in _on_contest(contest))]
     warnings = list(_warnings(found, arms, repeats))
-    return Findings(found.runs, keys, arms, contests, families, answer or ["No run has finished."], warnings)
+    return Findings(
+        found.runs, keys, arms, contests, families, answer or ["No run has finished."], warnings, found.is_searched
+    )
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:

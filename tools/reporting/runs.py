@@ -73,14 +73,15 @@ class Found:
     runs: list[Run]
     grid_keys: list[str]
     not_started: int
+    is_searched: bool = False
 
 
 def find_runs(paths: Sequence[str | Path]) -> Found:
     """The runs at or below each path. Of a sweep, those of its present grid."""
     folders: dict[Path, RunFolder] = {}
-    keys: list[str] = []
+    sweeps: list[Json] = []
     for path in (Path(path).expanduser() for path in paths):
-        below = _folders_below(path, keys)
+        below = _folders_below(path, sweeps)
         if not any(folder.exists() for folder in below):
             raise InputError(f"There is no run in {path}. Give a run's out_dir, a sweep, or a folder of runs.")
         folders |= {folder.path.resolve(): folder for folder in below}
@@ -88,17 +89,18 @@ def find_runs(paths: Sequence[str | Path]) -> Found:
     runs = [
         Run.read(folder, str(path.relative_to(root))) for path, folder in folders.items() if folder.config_path.exists()
     ]
-    return Found(runs, list(dict.fromkeys(keys)), len(folders) - len(runs))
+    keys = list(dict.fromkeys(key for sweep in sweeps for key in sweep["keys"]))
+    return Found(runs, keys, len(folders) - len(runs), any(sweep.get("search") for sweep in sweeps))
 
 
-def _folders_below(path: Path, keys: list[str]) -> list[RunFolder]:
+def _folders_below(path: Path, sweeps: list[Json]) -> list[RunFolder]:
     found = []
     for parent, children, files in os.walk(path):
         children.sort()
         if SWEEP_FILE in files:
             sweep = read_json(Path(parent, SWEEP_FILE), SWEEP_VERSION)
             found += [RunFolder(Path(parent, name)) for name in sweep["runs"]]
-            keys += sweep["keys"]
+            sweeps.append(sweep)
             children.clear()
         elif RunFolder(Path(parent)).exists():
             found.append(RunFolder(Path(parent)))

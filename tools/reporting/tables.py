@@ -39,9 +39,9 @@ def arm_figures(arm: Arm, findings: Findings) -> Json:
         "best_lr": arm.best_rate,
         "seeds": len(arm.best_runs),
         "max_usable_lr": usable,
-        "max_usable_lr_is_bound": usable == max(arm.runs),
+        "max_usable_lr_is_bound": usable is not None and all(arm.passes(rate) for rate in arm.runs if rate > usable),
         "least_warmup_steps": family.least_warmup,
-        "lr_sensitivity": arm.sensitivity,
+        "lr_sensitivity": math.nan if findings.is_searched else arm.sensitivity,  # it needs the same rates for all
         "spike_score": fmean(spike_score(run.history.losses) for run in arm.best_runs),
         "tokens_per_s": fmean(run.summary.get("tokens_per_s") or math.nan for run in arm.best_runs),
     }
@@ -95,14 +95,14 @@ def runs_csv(findings: Findings) -> str:
     fields = ["status", "verdict", "val_loss", "initial_loss", "unigram_loss", "steps", "params", "tokens_per_s"]
     file = io.StringIO()
     writer = csv.writer(file)
-    writer.writerow(["run", *map(_cell, findings.keys), "seed", *fields, "score"])
+    writer.writerow(["run", *map(csv_cell, findings.keys), "seed", *fields, "score"])
     for run in findings.runs:
         values = [run.name, *settings_of(run, findings.keys).values(), run.config.train.seed]
-        writer.writerow(map(_cell, [*values, *map(run.summary.get, fields), run.score if run.is_done else None]))
+        writer.writerow(map(csv_cell, [*values, *map(run.summary.get, fields), run.score if run.is_done else None]))
     return file.getvalue()
 
 
-def _cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets the quote that makes it text."""
     if value is None or isinstance(value, int | float):
         return value

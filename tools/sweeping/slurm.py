@@ -1,4 +1,4 @@
-"""A sweep as a Slurm job array: a task for each run that is not done."""
+"""A sweep as a Slurm job array: a task for each run that is due."""
 
 import shlex
 import sys
@@ -9,33 +9,32 @@ from normlab.configs.parsing import to_yaml
 from normlab.configs.storage import write_atomically
 from normlab.configs.study import Study
 from normlab.tools.sweeping.pool import LOG_FILE
-from normlab.tools.sweeping.sweep_folder import list_runs, place_runs, unfinished
+from normlab.tools.sweeping.sweep_folder import Agenda
 
 SCRIPT_FILE = "sweep.sbatch"
 JOB_FILE = "job.yaml"
 _TRAIN_SCRIPT = Path(__file__).parents[1] / "train.sbatch"
 
 
-def write_job_array(study: Study, out: Path) -> int:
+def write_job_array(study: Study, out: Path, jobs: int | None) -> int:
     """Returns the number of tasks."""
-    configs = place_runs(study, out)
+    agenda = Agenda(study, out)
     with sole_writer(out):
-        list_runs(study, configs, out)
-        todo = unfinished(configs)
+        todo = agenda.due()
         for config in todo:
             Path(config.out_dir).mkdir(parents=True, exist_ok=True)
             write_atomically(Path(config.out_dir, JOB_FILE), to_yaml(config.model_dump(mode="json")))
         if todo:
-            write_atomically(out / SCRIPT_FILE, _script([config.out_dir for config in todo], study.ranks))
+            write_atomically(out / SCRIPT_FILE, _script([config.out_dir for config in todo], study.ranks, jobs))
     return len(todo)
 
 
-def _script(folders: list[str], ranks: int) -> str:
+def _script(folders: list[str], ranks: int, jobs: int | None) -> str:
     """train.sbatch, with the choice of a run put between its directives and its commands."""
     lines = _TRAIN_SCRIPT.read_text().splitlines()
     directives = [line for line in lines if line.startswith("#SBATCH")]
     own = [
-        f"#SBATCH --array=0-{len(folders) - 1}",
+        f"#SBATCH --array=0-{len(folders) - 1}" + (f"%{jobs}" if jobs else ""),
         f"#SBATCH --ntasks={ranks}",
         "#SBATCH --output=/dev/null",
         "",

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import re
 import signal
+from operator import attrgetter
 from pathlib import Path
 
 from normlab.configs.command import progress_bar
@@ -13,8 +14,10 @@ from normlab.configs.schema import DataConfig, RunConfig
 from normlab.configs.storage import write_json
 from normlab.configs.study import Cell, Study
 from normlab.data.corpus import Corpus, open_corpus
-from normlab.tools.reporting.runs import SWEEP_FILE, SWEEP_VERSION
+from normlab.tools.reporting.arms import grouped
+from normlab.tools.reporting.runs import RATE, SWEEP_FILE, SWEEP_VERSION, Run
 from normlab.tools.sweeping.pool import LOG_FILE, Attempt, Pool
+from normlab.tools.sweeping.search import toward_largest_rate, toward_least_warmup
 from normlab.training.preflight import preflight
 from normlab.training.run_folder import RunFolder
 
@@ -48,27 +51,61 @@ def unfinished(configs: list[RunConfig]) -> list[RunConfig]:
     return [config for config in configs if not RunFolder(Path(config.out_dir)).is_done()]
 
 
-def list_runs(study: Study, configs: list[RunConfig], out: Path) -> None:
-    runs = [str(Path(config.out_dir).relative_to(out)) for config in configs]
-    write_json(out / SWEEP_FILE, {"keys": study.keys, "runs": runs}, SWEEP_VERSION)
+class Agenda:
+    """Which of a study's runs are due: all that are not done, or those that its searches need next."""
+
+    def __init__(self, study: Study, out: Path) -> None:
+        self.study, self.out, self.configs = study, out, place_runs(study, out)
+        self._read: dict[str, Run] = {}
+
+    def due(self) -> list[RunConfig]:
+        """It also lists the sweep's runs in its folder, whose lock the caller holds."""
+        key, listed, due = self.study.search, self.configs, unfinished(self.configs)
+        if key:
+            pairs = zip(self.study.cells, self.configs, strict=True)
+            searches = grouped(pairs, lambda pair: repr(pair[0].settings | {key: None}))
+            due = [config for alike in searches for config in self._next_of([config for _, config in alike], key)]
+            listed = [config for config in self.configs if config.out_dir in self._read] + due
+        runs = [str(Path(config.out_dir).relative_to(self.out)) for config in listed]
+        write_json(self.out / SWEEP_FILE, {"keys": self.study.keys, "search": key, "runs": runs}, SWEEP_VERSION)
+        return due
+
+    def _next_of(self, configs: list[RunConfig], key: str) -> list[RunConfig]:
+        value_of = attrgetter(key)
+        values, seeds = sorted(set(map(value_of, configs))), list(dict.fromkeys(each.train.seed for each in configs))
+        trials = {(values.index(value_of(config)), config.train.seed): config for config in configs}
+        for config in configs:
+            if config.out_dir not in self._read and (folder := RunFolder(Path(config.out_dir))).is_done():
+                self._read[config.out_dir] = Run.read(folder, folder.path.name)
+        done = {trial: self._read[config.out_dir] for trial, config in trials.items() if config.out_dir in self._read}
+        toward = toward_largest_rate if key == RATE else toward_least_warmup
+        return [trials[trial] for trial in toward(len(values), seeds, done)]
 
 
 def run_sweep(study: Study, out: Path, jobs: int | None = None) -> list[RunConfig]:
     """Returns each cell's config, with its out_dir."""
-    pool, configs = Pool(study.ranks, jobs), place_runs(study, out)
+    pool, agenda, tried = Pool(study.ranks, jobs), Agenda(study, out), set()
     with sole_writer(out):
-        list_runs(study, configs, out)
-        todo = unfinished(configs)
-        log.info(f"{len(configs)} runs: {len(configs) - len(todo)} done, {len(todo)} to go, {pool.slots} at a time")
+        count, todo = len(agenda.configs), agenda.due()
+        news = f"searching along {study.search}" if study.search else f"{count - len(todo)} done, {len(todo)} to go"
+        log.info(f"{count} runs: {news}, {pool.slots} at a time")
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C
         try:
-            with progress_bar("sweep", total=len(todo), unit="run", disable=not todo) as bar:
-                for attempt in pool.run_all(todo):
-                    log.info(f"{Path(attempt.config.out_dir).name}: {_settle(attempt)}")
-                    bar.update()
+            with progress_bar("sweep", total=None if study.search else len(todo), unit="run", disable=not todo) as bar:
+                while todo:
+                    # Largest first, so that no core waits long for the end of a search's round.
+                    for attempt in pool.run_all(sorted(todo, key=_size, reverse=True) if study.search else todo):
+                        log.info(f"{Path(attempt.config.out_dir).name}: {_settle(attempt)}")
+                        tried.add(attempt.config.out_dir)
+                        bar.update()
+                    todo = [config for config in agenda.due() if config.out_dir not in tried]
         finally:
             signal.signal(signal.SIGTERM, previous)
-    return configs
+    return agenda.configs
+
+
+def _size(config: RunConfig) -> int:
+    return config.train.steps * config.model.n_layer * config.model.d_model
 
 
 def _settle(attempt: Attempt) -> str:

@@ -1,0 +1,17 @@
+# Which placements train without warmup, from 124M to 7B: 1,000 steps of FineWeb-Edu at one context and batch.
+# Take the small rungs first, with rungs=[124m,350m], and ask `normlab plan` what the large ones cost.
+base:
+  extends: gpt_124m.yaml
+  schedule: {min_lr: 0}
+  train: {steps: 1000, prune: true, eval_every: 0}
+ladder:
+  124m: {}
+  350m: {model: {n_layer: 24, n_head: 16, d_model: 1024}}
+  1b: {model: {n_layer: 24, n_head: 16, d_model: 2048}}
+  7b: {model: {n_layer: 32, n_head: 32, d_model: 4096, d_ff: 11008}, train: {micro_batch_size: 4}}
+grid:
+  model.placement: [post, pre, sandwich, peri]
+  optim.lr: [1.5e-5, 3.0e-5, 6.0e-5, 1.2e-4, 2.5e-4, 5.0e-4, 1.0e-3, 2.0e-3, 4.0e-3, 8.0e-3, 1.6e-2, 3.2e-2]
+search: optim.lr
+seeds: [0, 1, 2]
+ranks: 8

@@ -1,0 +1,1 @@
+"""From small models to a large one: the laws of a ladder, and the check of muP."""
