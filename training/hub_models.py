@@ -46,8 +46,10 @@ def download(address: str) -> Path:
     except InputError:
         raise
     except Exception as error:  # its HTTP library's errors share no base with its own
-        reason = str(error).strip().splitlines()[0].split(". ")[0]
-        raise InputError(f"{address} is no folder, and the Hub gave no such model ({reason}). Check it.") from None
+        raise InputError(
+            f"{address} is no folder, and the Hub gave no such model ({type(error).__name__}). "
+            "Check the name and the network; a gated model needs `hf auth login`."
+        ) from None
 
 
 class HubFolder:

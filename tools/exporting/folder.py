@@ -34,6 +34,7 @@ class Options:
 def export(source: Pretrained, out: Path, options: Options) -> str:
     """Returns what was done, and why."""
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # the check raises what matters
     out = out.resolve()
     draft, earlier = (out.with_name(f".{out.name}.{what}-{os.getpid()}") for what in ("unfinished", "replaced"))
     draft.mkdir(parents=True)

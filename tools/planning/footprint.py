@@ -8,14 +8,17 @@ from torch._subclasses import FakeTensorMode
 from normlab.configs.schema import RunConfig
 from normlab.model.attention import Scope, rotation_at
 from normlab.model.decoder import Block
+from normlab.training import monitor
 from normlab.training.costs import parameter_shapes
 from normlab.training.cross_entropy import LOGITS_AT_ONCE
 from normlab.training.deepspeed_config import BUCKET_ELEMENTS
 from normlab.training.hardware import DTYPES, state_bytes
+from normlab.training.memory import LARGE_STREAM_BYTES
 from normlab.training.optimizers import moments_of
 
 # The interpreter and its libraries; on a GPU, the CUDA context and NCCL's buffers.
 BASE_BYTES = {"cpu": 380 << 20, "cuda": 1536 << 20}
+HEAP_SLACK = 1.4  # the holes between the tensors that training.memory keeps on the heap
 
 
 class Footprint:
@@ -37,6 +40,9 @@ class Footprint:
         (fixed, per_row), stream = self._kept_by_a_block, 4 * tokens * model.d_model
         block = fixed + per_row * micro_batch_size
         blocks = model.n_layer * stream + block if recompute else model.n_layer * block
+        if self.device == "cpu" and model.n_layer * stream < LARGE_STREAM_BYTES:
+            blocks *= HEAP_SLACK
+        blocks += 16 * min(tokens * model.n_head * model.seq_len, monitor.LOGITS_AT_ONCE)
         head = self.vocab_size * model.d_model
         # A chunk's logits, their log-softmax and two gradients; and the head's gradient.
         loss = 16 * min(tokens * self.vocab_size, LOGITS_AT_ONCE[self.device]) + 4 * head + 4 * stream

@@ -11,7 +11,7 @@ from normlab.configs.command import progress_bar
 from normlab.configs.errors import EXIT_RESUMABLE, InputError
 from normlab.configs.locking import sole_writer
 from normlab.configs.schema import DataConfig, RunConfig
-from normlab.configs.storage import write_json
+from normlab.configs.storage import read_json, write_json
 from normlab.configs.study import Cell, Study
 from normlab.data.corpus import Corpus, open_corpus
 from normlab.tools.reporting.arms import grouped
@@ -55,6 +55,8 @@ class Agenda:
     """Which of a study's runs are due: all that are not done, or those that its searches need next."""
 
     def __init__(self, study: Study, out: Path) -> None:
+        if (out / SWEEP_FILE).is_file():
+            read_json(out / SWEEP_FILE, SWEEP_VERSION)  # a newer format is refused, not overwritten
         self.study, self.out, self.configs = study, out, place_runs(study, out)
         self._read: dict[str, Run] = {}
 
