@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -121,6 +122,8 @@ def run_command(main: Main, argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("normlab")
     log.handlers, log.propagate = [_AboveProgressBars()], False
     log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's locale may be plain ASCII
     try:
         return main(argv)
     except InputError as error:

@@ -52,6 +52,11 @@ def test_a_best_rate_that_only_the_first_seed_survives_is_left():
     assert arm_of(done).max_usable_rate == 10
 
 
+def test_rates_that_train_above_a_stall_are_found():
+    done = search(toward_largest_rate, 23, lambda place, _: (17 <= place <= 20) * (1 - abs(place - 18) / 100))
+    assert arm_of(done).max_usable_rate == 20 and len(done) <= 23 * len(SEEDS) / 2
+
+
 @given(st.integers(14, 30), st.lists(st.integers(0, 13), min_size=3, max_size=3))
 def test_the_least_warmup_of_the_whole_grid_in_half_its_runs(count, needed):
     done = search(toward_least_warmup, count, lambda place, seed: float(place >= needed[seed]))

@@ -39,7 +39,7 @@ class Footprint:
         model, tokens = self.config.model, micro_batch_size * self.config.model.seq_len
         (fixed, per_row), stream = self._kept_by_a_block, 4 * tokens * model.d_model
         block = fixed + per_row * micro_batch_size
-        blocks = model.n_layer * stream + block if recompute else model.n_layer * block
+        blocks: float = model.n_layer * stream + block if recompute else model.n_layer * block
         if self.device == "cpu" and model.n_layer * stream < LARGE_STREAM_BYTES:
             blocks *= HEAP_SLACK
         blocks += 16 * min(tokens * model.n_head * model.seq_len, monitor.LOGITS_AT_ONCE)

@@ -9,13 +9,16 @@ from normlab.tools.reporting.arms import Arm, is_trained_by, is_usable
 from normlab.tools.reporting.runs import Run
 from normlab.training.verdict import LEARNED
 
+SCAN_STRIDE = 3
 Trial = tuple[int, int]  # the place of a value in the ascending list, and a seed
 Done = Mapping[Trial, Run]
 
 
 def toward_largest_rate(count: int, seeds: Sequence[int], done: Done) -> list[Trial]:
     """The best rate on the first seed, then every seed there, then bisection upward."""
-    best, missing = _golden_section(count, seeds[0], done)
+    best, missing = _golden_section(-1, (count - 1) // 2, count, seeds[0], done)
+    if not missing and not done[best, seeds[0]].has_learned:
+        best, missing = _scan(count, seeds[0], done) or (best, [])
     if missing:
         return missing
     while True:
@@ -52,9 +55,19 @@ def toward_least_warmup(count: int, seeds: Sequence[int], done: Done) -> list[Tr
     )
 
 
-def _golden_section(count: int, seed: int, done: Done) -> tuple[int, list[Trial]]:
+def _scan(count: int, seed: int, done: Done) -> tuple[int, list[Trial]] | None:
+    """Where golden section found nothing that learns. A run also stalls at a rate far too low, as Sandwich does."""
+    places = range(count - 1, -1, -SCAN_STRIDE)
+    if missing := [(place, seed) for place in places if (place, seed) not in done]:
+        return 0, missing
+    best = min(places, key=lambda place: done[place, seed].score)
+    if not done[best, seed].has_learned:
+        return None
+    return _golden_section(max(best - SCAN_STRIDE, -1), best, min(best + SCAN_STRIDE, count), seed, done)
+
+
+def _golden_section(low: int, best: int, high: int, seed: int, done: Done) -> tuple[int, list[Trial]]:
     """The best place lies strictly between `low` and `high`."""
-    low, high, best = -1, count, (count - 1) // 2
     while (best, seed) in done and high - low > 2:
         room_above = high - best > best - low
         other = best + max(round(0.4 * (high - best)), 1) if room_above else best - max(round(0.4 * (best - low)), 1)
