@@ -15,7 +15,7 @@ SIZES = [(n_layer, d_model) for n_layer in (2, 4, 8) for d_model in (16, 32)]
 RATES = [1e-3 * 2 ** (power / 2) for power in range(-2, 13)]
 EDGES = {
     "post": lambda n_layer, d_model: 1.03 / n_layer / d_model,
-    "peri": lambda n_layer, d_model: 10.0,  # above the grid
+    "peri": lambda n_layer, d_model: 1.0,  # above the grid
     "plain": lambda n_layer, d_model: 0.01 * (n_layer < 8),
 }
 
@@ -25,7 +25,7 @@ def write_ladder(root, sizes, placements=EDGES, seeds=3):
         for n_layer, d_model in sizes:
             edge = EDGES[placement](n_layer, d_model)
             for rate in RATES:
-                gain = (1 - 0.02 * abs(math.log(2 * rate / edge))) if rate <= edge else 0
+                gain = (1 - 0.02 * abs(math.log(2 * rate / edge))) if edge / 40 < rate <= edge else 0
                 for seed in range(seeds):
                     model = {"placement": placement, "n_layer": n_layer, "d_model": d_model, "n_head": 1}
                     settings = {"model": model, "optim.lr": rate, "train.seed": seed}
@@ -65,12 +65,13 @@ def test_a_planted_law_is_found_and_scored(ladder, tmp_path):
     [
         ("optim.lr=1e-2", "estimate", "unsafe"),
         ("optim.lr=1e-3", "estimate", "uncertain"),
-        ("optim.lr=1e-6 model.n_layer=64", "estimate", "untested"),
-        ("optim.lr=1e-6 train.steps=1000", "estimate", "untested"),
-        ("optim.lr=1e-6 model.qk_norm=head", "estimate", "untested"),
-        ("optim.lr=1e-6 model.d_model=4096", "declined", "unknown"),
-        ("optim.lr=1e-6 model.init=xavier", "declined", "unknown"),
-        ("optim.lr=1e-6 schedule.warmup_steps=5", "declined", "unknown"),
+        ("optim.lr=1e-6", "estimate", "too_low"),
+        ("optim.lr=5e-5 model.n_layer=64", "estimate", "untested"),
+        ("optim.lr=3e-4 train.steps=1000", "estimate", "untested"),
+        ("optim.lr=3e-4 model.qk_norm=head", "estimate", "untested"),
+        ("optim.lr=3e-4 model.d_model=4096", "declined", "unknown"),
+        ("optim.lr=3e-4 model.init=xavier", "declined", "unknown"),
+        ("optim.lr=3e-4 schedule.warmup_steps=5", "declined", "unknown"),
     ],
 )
 def test_it_says_safe_only_where_it_was_tested(ladder, tmp_path, changes, kind, safety):

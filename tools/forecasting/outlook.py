@@ -37,7 +37,7 @@ def outlook(rungs: list[Rung], target: RunConfig) -> Json:
     doubts = _doubts(ladder, reach, differences, edge)
     best = laws["best_lr"].value if laws["best_lr"] else math.inf
     return result | {
-        "safety": _safety(result, target.optim.lr, doubts),
+        "safety": _safety(result, target.optim.lr, _too_low(ladder, best), doubts),
         "doubts": doubts,
         "fp16_overflows": _overflows(laws["residual_peak"], doubts),
         "launch_lr": float(f"{min(best, result['low']):.2g}") if is_estimate else None,
@@ -136,12 +136,20 @@ def _doubts(ladder: list[Rung], reach: Json, differences: list[str], law: Predic
     return doubts
 
 
-def _safety(result: Json, rate: float, doubts: list[str]) -> str:
+def _too_low(ladder: list[Rung], best_lr: float) -> float:
+    """A rate can also stall by being too far below the best. This is as near the best as any rung's that did."""
+    shares = [rung.too_low_lr / rung.best_lr for rung in ladder if rung.too_low_lr]
+    return max(shares, default=0.0) * (best_lr if best_lr < math.inf else ladder[-1].best_lr)
+
+
+def _safety(result: Json, rate: float, too_low: float, doubts: list[str]) -> str:
     if result["high"] is not None and rate > result["high"]:
         return "unsafe"
     if result["kind"] != "estimate":
         return "unknown"
-    return "uncertain" if rate > result["low"] else "untested" if doubts else "safe"
+    if rate > result["low"]:
+        return "uncertain"
+    return "too_low" if rate <= too_low else "untested" if doubts else "safe"
 
 
 def _overflows(peak: Prediction | None, doubts: list[str]) -> bool | None:

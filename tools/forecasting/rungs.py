@@ -36,6 +36,7 @@ class Rung:
     params: int  # without the embeddings
     seeds: int
     lowest_lr: float  # that was tried
+    too_low_lr: float | None  # the highest rate below the best at which a run did not learn
     best_lr: float
     best_loss: float
     max_usable_lr: float | None  # None: no rate learned on every seed
@@ -49,6 +50,11 @@ class Rung:
     def of(cls, arm: Arm) -> "Rung":
         usable, config = arm.max_usable_rate, arm.example.config
         failing = min((rate for rate in arm.runs if usable and rate > usable and not arm.passes(rate)), default=None)
+        slow = [
+            rate
+            for rate, runs in arm.runs.items()
+            if rate < arm.best_rate and not all(run.has_learned for run in runs.values())
+        ]
         gradients = [run.history.layers("grad_norm")[:1] for run in arm.best_runs]
         norms = [float(np.linalg.norm(by_block)) for by_block in gradients]
         peaks = [run.history.layers("residual_max") for run in arm.runs[usable or arm.best_rate].values()]
@@ -57,6 +63,7 @@ class Rung:
             params=block_params(config.model),
             seeds=len(arm.best_runs),
             lowest_lr=min(arm.runs),
+            too_low_lr=max(slow, default=None),
             best_lr=arm.best_rate,
             best_loss=arm.loss,
             max_usable_lr=usable,

@@ -21,6 +21,7 @@ _SAFETY = {
     "safe": "is safe: it lies below the interval",
     "untested": "lies below the interval, but is not called safe",
     "uncertain": "lies inside the interval, so it may fail",
+    "too_low": "is as far below the best rate as some at which a rung did not learn",
     "unsafe": "is unsafe",
     "unknown": "cannot be judged",
 }
