@@ -103,4 +103,4 @@ def test_the_interval_covers_a_noisy_law_nine_times_in_ten():
 def test_a_bound_pulls_the_law_only_from_above():
     exact = [Point(n, 16, 1 / n) for n in (4, 8, 16)]
     assert predict([Point(2, 16, 0.26, True), *exact], Point(32, 16)).value == pytest.approx(1 / 32)
-    assert predict([Point(2, 16, 2.0, True), *exact], Point(32, 16)).value < 1 / 40
+    assert predict([Point(2, 16, 2.0, True), *exact], Point(32, 16)).value < 0.95 / 32

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 CONFIDENCE = 0.9
+SIZE_WEIGHT = 2  # the slopes change along a ladder, so those at its top count most
 LEAST_NOISE = 0.1  # in the log: a few rungs can lie on a line by chance
 
 
@@ -35,13 +36,12 @@ def predict(points: Sequence[Point], target: Point) -> Prediction | None:
     exact = [point for point in points if not point.is_lower_bound]
     if not _determines(exact, _terms([target])[0]):
         return None
-    design, at = _terms(exact), _terms([target])[0]
-    freedom = len(exact) - int(np.linalg.matrix_rank(design))
+    freedom, at = len(exact) - int(np.linalg.matrix_rank(_terms(exact))), _terms([target])[0]
     if freedom < 1:
         return None
-    law, residuals = _fit(points)
+    law, residuals = _fit(points, SIZE_WEIGHT)[0], _fit(points, 0)[1]
     noise = max(math.sqrt(residuals @ residuals / freedom), LEAST_NOISE)
-    leverage = float(np.square(at @ np.linalg.pinv(design)).sum())
+    leverage = float(np.square(at @ _solver(exact, SIZE_WEIGHT)).sum())
     margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * noise * math.sqrt(1 + leverage)
     # Scatter says nothing about a law that bends, and the rung left out does.
     holdout = _holdout_ratio(points)
@@ -60,10 +60,18 @@ def _determines(points: Sequence[Point], terms: np.ndarray) -> bool:
     return bool(points) and np.linalg.matrix_rank(np.vstack([design, terms])) == np.linalg.matrix_rank(design)
 
 
-def _fit(points: Sequence[Point]) -> tuple[np.ndarray, np.ndarray]:
-    """Least squares in the logs. A lower bound pulls on the law only from above it."""
+def _solver(points: Sequence[Point], size_weight: float) -> np.ndarray:
+    """From the rungs' logs to the law, by least squares with weights in proportion to size ** size_weight."""
+    sizes = np.array([point.n_layer * point.d_model**2 for point in points], float)
+    roots = (sizes / sizes.max()) ** (size_weight / 2)
+    return np.linalg.pinv(_terms(points) * roots[:, None], rtol=1e-12) * roots
+
+
+def _fit(points: Sequence[Point], size_weight: float) -> tuple[np.ndarray, np.ndarray]:
+    """The law and its residuals. A lower bound pulls on the law only from above it."""
     design, measured = _terms(points), np.log([point.value for point in points])
-    is_bound, inverse, values = np.array([point.is_lower_bound for point in points]), np.linalg.pinv(design), measured
+    is_bound, inverse = np.array([point.is_lower_bound for point in points]), _solver(points, size_weight)
+    values = measured
     for _ in range(500 * is_bound.any()):
         values = np.where(is_bound, np.maximum(measured, design @ inverse @ values), measured)
     return inverse @ values, values - design @ inverse @ values
@@ -74,4 +82,4 @@ def _holdout_ratio(points: Sequence[Point]) -> float | None:
     at = _terms([largest])[0]
     if largest.is_lower_bound or not _determines([point for point in rest if not point.is_lower_bound], at):
         return None
-    return math.exp(at @ _fit(rest)[0]) / largest.value
+    return math.exp(at @ _fit(rest, SIZE_WEIGHT)[0]) / largest.value
