@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
@@ -87,7 +87,6 @@ def test_a_stock_class_is_used_where_one_fits(tmp_path, architecture, options):
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 16}
 
 
-@settings(max_examples=60)
 @given(
     st.fixed_dictionaries(
         {"placement": st.sampled_from(list(PLACEMENTS))},

@@ -1,5 +1,6 @@
 """Forecasts from ladders with a planted law."""
 
+import functools
 import json
 import math
 
@@ -9,6 +10,7 @@ import pytest
 from normlab.cli import main
 from normlab.configs.loading import load_config
 from normlab.tools.forecasting.laws import Point, predict
+from normlab.tools.reporting import runs
 from tests.tools.simulated import UNIGRAM, write_run
 
 SIZES = [(n_layer, d_model) for n_layer in (2, 4, 8) for d_model in (16, 32)]
@@ -37,6 +39,14 @@ def write_ladder(root, sizes, placements=EDGES, seeds=3):
 @pytest.fixture(scope="module")
 def ladder(tmp_path_factory):
     return write_ladder(tmp_path_factory.mktemp("ladder"), SIZES, ["post"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def each_ladder_is_read_once():
+    find = functools.cache(runs.find_runs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runs, "find_runs", lambda paths: find(tuple(paths)))
+        yield
 
 
 def forecast(ladder, out, *changes):

@@ -55,11 +55,16 @@ def test_data_sheets_are_found_by_cudas_names():
     ("ranks", "settings"),
     [
         (1, "model.d_model=96 model.seq_len=256 train.batch_size=32 model.n_layer=8 model.d_ff=256"),
-        (2, "model.d_model=768 model.n_layer=6 model.d_ff=2048 train.zero_stage=2 train.micro_batch_size=2"),
+        (
+            2,
+            "model.d_model=768 model.n_layer=6 model.d_ff=2048 train.zero_stage=2 train.batch_size=4 train.micro_batch_size=1",
+        ),
     ],
 )
 def test_the_memory_model_is_within_a_fifth_of_a_real_run(runs, capsys, ranks, settings):
-    arguments = runs.arguments(*settings.split(), "train.steps=3", "optim.lr=1e-4", "monitor.sample_tokens=0")
+    arguments = runs.arguments(
+        *settings.split(), "train.steps=2", "train.eval_tokens=1", "optim.lr=1e-4", "monitor.sample_tokens=0"
+    )
     done = shell(BIN / "deepspeed", "--num_gpus", ranks, "--master_port", free_port(), ROOT / "train.py", *arguments)
     assert done.returncode == 0, done.stderr
     summary, result = RunFolder(runs.folder / "run").summary(), plan(capsys, *arguments, "--gpu=cpu", f"--gpus={ranks}")

@@ -22,7 +22,7 @@ def expected_seconds(configs: list[RunConfig], pool: Pool) -> float:
     pilots += pilots[:1] * (-len(pilots) % slots)  # every slot busy, as in the sweep
     costs = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for attempt in pool.run_all([_pilot(config, Path(scratch, str(i))) for i, config in enumerate(pilots)]):
+        for attempt in pool.run_all([_pilot(config, Path(scratch, str(i))) for i, config in enumerate(pilots)], slots):
             folder = RunFolder(Path(attempt.config.out_dir))
             if not folder.is_done():
                 raise InputError(f"A trial run crashed: {last_words(attempt)}")

@@ -43,10 +43,10 @@ class Pool:
         self.slots = jobs or max((len(self.gpus) or usable_cores()) // ranks, 1)
         self._context = process_context()
 
-    def run_all(self, configs: Sequence[RunConfig]) -> Iterator[Attempt]:
-        """Yields each run as it ends."""
+    def run_all(self, configs: Sequence[RunConfig], study_size: int) -> Iterator[Attempt]:
+        """Yields each run as it ends. Threads follow the whole study, so a resumed run keeps its rounding."""
         waiting = list(reversed(configs))
-        threads = max(usable_cores() // (max(min(self.slots, len(configs)), 1) * self.ranks), 1)
+        threads = max(usable_cores() // (min(self.slots, study_size) * self.ranks), 1)
         running: dict[int, Attempt] = {}
         with tempfile.TemporaryDirectory() as meetings:
             try:

@@ -96,7 +96,7 @@ def run_sweep(study: Study, out: Path, jobs: int | None = None) -> list[RunConfi
             with progress_bar("sweep", total=None if study.search else len(todo), unit="run", disable=not todo) as bar:
                 while todo:
                     # Largest first, so that no core waits long for the end of a search's round.
-                    for attempt in pool.run_all(sorted(todo, key=_size, reverse=True) if study.search else todo):
+                    for attempt in pool.run_all(sorted(todo, key=_size, reverse=True) if study.search else todo, count):
                         log.info(f"{Path(attempt.config.out_dir).name}: {_settle(attempt)}")
                         tried.add(attempt.config.out_dir)
                         bar.update()
