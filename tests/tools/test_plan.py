@@ -57,7 +57,7 @@ def test_data_sheets_are_found_by_cudas_names():
         (1, "model.d_model=96 model.seq_len=256 train.batch_size=32 model.n_layer=8 model.d_ff=256"),
         (
             2,
-            "model.d_model=768 model.n_layer=6 model.d_ff=2048 train.zero_stage=2 train.batch_size=4 train.micro_batch_size=1",
+            "model.d_model=768 model.n_layer=6 model.d_ff=2048 train.zero_stage=2 train.micro_batch_size=2",
         ),
     ],
 )
