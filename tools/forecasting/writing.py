@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from normlab.configs.parsing import to_yaml
 from normlab.configs.schema import RunConfig
@@ -92,6 +93,8 @@ def _figure(placements: Json, target: RunConfig) -> Figure:
     if not any(rung["edge"] for entry in placements.values() for rung in entry["rungs"]):
         axes.set_ylim(1e-4, 1)
     plain_log_ticks(axes.yaxis)
+    plain_log_ticks(axes.xaxis)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     legend(figure, lines, placements)
     return figure
 
