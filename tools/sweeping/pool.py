@@ -47,6 +47,8 @@ class Pool:
         """Yields each run as it ends. Threads follow the whole study, so a resumed run keeps its rounding."""
         waiting = list(reversed(configs))
         threads = max(usable_cores() // (min(self.slots, study_size) * self.ranks), 1)
+        if os.environ.get("OMP_NUM_THREADS", "").isdecimal():  # the user's limit holds here as in a lone run
+            threads = max(min(threads, int(os.environ["OMP_NUM_THREADS"])), 1)
         running: dict[int, Attempt] = {}
         with tempfile.TemporaryDirectory() as meetings:
             try:
