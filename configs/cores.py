@@ -12,3 +12,9 @@ def usable_cores() -> int:
         return max(min(cores, int(quota) // int(period)), 1)
     except (OSError, ValueError):
         return cores
+
+
+def requested_threads() -> int | None:
+    """What OMP_NUM_THREADS asks for."""
+    text = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(text), 1) if text.isdecimal() else None

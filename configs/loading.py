@@ -46,6 +46,11 @@ def load_config(
     return validate(RunConfig, merge(settings, parse_overrides(overrides)))
 
 
+def with_changes(config: RunConfig, changes: Json) -> RunConfig:
+    """A checked copy, with these settings by dotted key."""
+    return validate(RunConfig, merge(config.model_dump(mode="json"), nest(changes)))
+
+
 def data_config(sources: Sequence[str], flags: Json) -> DataConfig:
     """From a command's flags, which are named as the keys are."""
     given = {key: value for key, value in flags.items() if key in DataConfig.model_fields and value is not None}

@@ -21,8 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (sweeps := [word for word in args.sweeps if word not in overrides]):
         parser.error("name a sweep")
 
-    from normlab.configs.loading import load_config, merge, validate
-    from normlab.configs.schema import RunConfig
+    from normlab.configs.loading import load_config, with_changes
     from normlab.tools.reporting.runs import find_runs
 
     target, found = load_config(args.config, overrides), find_runs(sweeps)
@@ -38,11 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise InputError(f"No run in {', '.join(sweeps)} has finished. Run the sweep first.")
     placements, targets = {}, {}
     for alike in grouped(rungs, lambda rung: rung.config.model.placement):
-        name, own = (
-            alike[0].config.model.placement,
-            alike[0].config.model.model_dump(include={"placement", "custom_placements"}),
-        )
-        targets[name] = validate(RunConfig, merge(target.model_dump(), {"model": own}))
+        model = alike[0].config.model
+        name = model.placement
+        targets[name] = with_changes(target, {"model": model.model_dump(include={"placement", "custom_placements"})})
         placements[name] = outlook(alike, targets[name])
         placements[name]["outcome"] = outcome_of(placements[name], outcomes, targets[name])
     if trained and not any(entry["outcome"] for entry in placements.values()):

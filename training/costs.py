@@ -6,6 +6,7 @@ import torch
 
 from normlab.configs.schema import ModelConfig
 from normlab.model.decoder import Decoder
+from normlab.training.optimizers import is_block_matrix
 
 
 class Gpu(NamedTuple):
@@ -47,5 +48,5 @@ def count_parameters(config: ModelConfig, vocab_size: int) -> int:
 def flops_per_token(config: ModelConfig, vocab_size: int) -> int:
     """Of the matrix products, forward and backward. Attention counts in full, as in PaLM's and nanoGPT's MFU."""
     shapes = parameter_shapes(config, vocab_size)
-    matrices = sum(shape.numel() for name, shape in shapes.items() if name.startswith("blocks.") and len(shape) > 1)
+    matrices = sum(shape.numel() for name, shape in shapes.items() if is_block_matrix(name, shape))
     return 6 * (matrices + vocab_size * config.d_model) + 12 * config.n_layer * config.d_model * config.seq_len

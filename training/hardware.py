@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from normlab.configs.cores import usable_cores
+from normlab.configs.cores import requested_threads, usable_cores
 from normlab.configs.errors import InputError
 from normlab.configs.schema import RunConfig
 
@@ -68,8 +68,8 @@ def choose_setup(config: RunConfig, device: torch.device, params: int, world_siz
 
     if train.threads != "auto":
         threads = train.threads
-    elif os.environ.get("OMP_NUM_THREADS", "").isdecimal():
-        threads = max(int(os.environ["OMP_NUM_THREADS"]), 1)
+    elif requested := requested_threads():
+        threads = requested
     else:  # ranks that each take every core run over ten times slower
         threads = max(min(usable_cores() // host_ranks, torch.get_num_threads()), 1)
     return Setup(device, precision, stage, compiled, threads)

@@ -9,7 +9,7 @@ from statistics import fmean
 import torch
 
 from normlab.configs.errors import InputError
-from normlab.configs.loading import merge, nest, validate
+from normlab.configs.loading import with_changes
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import RunConfig
 from normlab.configs.storage import Json
@@ -74,7 +74,7 @@ def benchmark(config: RunConfig, parts: Sequence[str], seconds: float, scratch: 
 
 
 def _changed(config: RunConfig, changes: Json, folder: Path) -> RunConfig:
-    return validate(RunConfig, merge(config.model_dump(mode="json"), nest(changes | {"out_dir": str(folder)})))
+    return with_changes(config, changes | {"out_dir": str(folder)})
 
 
 def _variations(config: RunConfig, summary: Json, parts: Sequence[str]) -> Iterator[tuple[str, object]]:

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from normlab.configs.errors import InputError
-from normlab.configs.loading import merge, nest
+from normlab.configs.loading import with_changes
 from normlab.configs.schema import RunConfig
 from normlab.data.corpus import open_corpus
 from normlab.tools.sweeping.pool import Pool
@@ -52,4 +52,4 @@ def _shape(config: RunConfig) -> str:
 
 def _pilot(config: RunConfig, folder: Path) -> RunConfig:
     changes = {"out_dir": str(folder), "train.steps": PILOT_STEPS, "train.eval_tokens": 1, "monitor.first_steps": 1}
-    return RunConfig.model_validate(merge(config.model_dump(), nest(changes)))
+    return with_changes(config, changes)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.configs.command import run_command
-from normlab.configs.cores import usable_cores
+from normlab.configs.cores import requested_threads, usable_cores
 from normlab.configs.errors import EXIT_DIVERGED, EXIT_RESUMABLE, InputError
 from normlab.configs.schema import RunConfig
 from normlab.training.launch import Launch
@@ -47,8 +47,7 @@ class Pool:
         """Yields each run as it ends. Threads follow the whole study, so a resumed run keeps its rounding."""
         waiting = list(reversed(configs))
         threads = max(usable_cores() // (min(self.slots, study_size) * self.ranks), 1)
-        if os.environ.get("OMP_NUM_THREADS", "").isdecimal():  # the user's limit holds here as in a lone run
-            threads = max(min(threads, int(os.environ["OMP_NUM_THREADS"])), 1)
+        threads = min(threads, requested_threads() or threads)
         running: dict[int, Attempt] = {}
         with tempfile.TemporaryDirectory() as meetings:
             try:

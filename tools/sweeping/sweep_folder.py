@@ -62,12 +62,13 @@ class Agenda:
 
     def due(self) -> list[RunConfig]:
         """It also lists the sweep's runs in its folder, whose lock the caller holds."""
-        key, listed, due = self.study.search, self.configs, unfinished(self.configs)
-        if key:
+        if key := self.study.search:
             pairs = zip(self.study.cells, self.configs, strict=True)
             searches = grouped(pairs, lambda pair: repr(pair[0].settings | {key: None}))
             due = [config for alike in searches for config in self._next_of([config for _, config in alike], key)]
             listed = [config for config in self.configs if config.out_dir in self._read] + due
+        else:
+            listed, due = self.configs, unfinished(self.configs)
         runs = [str(Path(config.out_dir).relative_to(self.out)) for config in listed]
         write_json(self.out / SWEEP_FILE, {"keys": self.study.keys, "search": key, "runs": runs}, SWEEP_VERSION)
         return due
