@@ -1,6 +1,7 @@
 """The process's memory: how it is allocated, its peak, and what to change when it runs out."""
 
 import ctypes
+import gc
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,13 @@ def keep_freed_memory(stream_bytes: int) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20 if stream_bytes < LARGE_STREAM_BYTES else 4 << 20)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """Hand the heap's holes back to the kernel, where what comes next could not reuse them."""
+    gc.collect()
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_memory_mb() -> float:

@@ -1,6 +1,5 @@
 """Loading an export again, with transformers and with normlab, and holding it to its checkpoint."""
 
-import gc
 import importlib.util
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ from normlab.configs.errors import InputError
 from normlab.model.decoder import Decoder
 from normlab.tools.exporting import own_code
 from normlab.tools.exporting.loading import build_model
+from normlab.training.memory import return_freed_memory
 from normlab.training.pretrained import Pretrained, find_pretrained
 
 TOLERANCE = 1e-4
@@ -32,6 +32,7 @@ TEXTS = (
 def check_export(source: Pretrained, folder: Path, dtype: torch.dtype) -> float:
     """Returns the largest difference in a logit. One model is in memory at a time."""
     _check_tokenizer(source, folder)
+    return_freed_memory()
     context = min(source.config.seq_len, MAX_CONTEXT)
     tokens = torch.randint(source.vocab_size, (1, context), generator=torch.Generator().manual_seed(0))
     if source.tokenizer.kind != "ids":
@@ -43,6 +44,7 @@ def check_export(source: Pretrained, folder: Path, dtype: torch.dtype) -> float:
         expected, rounding = _logits_and_their_noise(build_model(source), tokens, positions, dtype)
         if not expected.isfinite().all():
             raise InputError("The checkpoint's logits are not finite. Export an earlier checkpoint.")
+        return_freed_memory()
         reloaded = _logits(build_model(find_pretrained(folder)), tokens, positions)
         theirs = _transformers_logits(folder, tokens, positions, dtype)
     tolerance = max(TOLERANCE, ROUNDING_MARGIN * rounding)
@@ -84,7 +86,7 @@ def _logits_and_their_noise(
 
 
 def _transformers_logits(folder: Path, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
-    gc.collect()
+    return_freed_memory()
     model, notes = _model_class(folder).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if wrong := sorted({*notes["missing_keys"], *notes["unexpected_keys"]}):
         raise InputError(f"transformers and the export disagree on {wrong[0]}. Try --own-code, and please report it.")
