@@ -45,6 +45,8 @@ class Parser(argparse.ArgumentParser):
         """The flags for the `data.` keys that say how a source is read."""
         self.add_argument("--text-field", metavar="F", help="the field or column to read; default: text or content")
         self.add_argument("--encoding", metavar="E", help="default: UTF-8, or what a byte order mark says")
+        self.add_argument("--separator", metavar="TEXT", help="what stands between the documents of a text file")
+        self.add_argument("--token-dtype", metavar="T", help="of token files without a header, such as uint16")
         self.add_argument("--skip-broken", action="store_true", help="skip and count broken records")
         self.add_argument("--max-tokens", metavar="N", help="stop after this many tokens, such as 10e9")
         self.add_argument("--subset", metavar="NAME", help="of a Hub dataset")

@@ -18,7 +18,8 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 # Values of these keys are taken as typed: a folder may be called 007 or 1e-3.
 _TEXT_KEYS = {"out_dir", "train.start_from", "train.weights_from"} | {
-    f"data.{key}" for key in ("source", "tokenizer", "text_field", "encoding", "subset", "split", "revision")
+    f"data.{key}"
+    for key in ("source", "tokenizer", "text_field", "encoding", "separator", "subset", "split", "revision")
 }
 
 # What other trainers call our keys.

@@ -19,6 +19,7 @@ def with_key_table(page: str) -> str:
         if not isinstance(default, Section):
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             meaning = f"{field.description}" + (f" One of {', '.join(f'`{c}`' for c in choices)}." if choices else "")
+            meaning = meaning.replace("|", "\\|")
             lines.append(f"| `{key}` | `{json.dumps(default).strip(chr(34))}` | {meaning} |")
     return page.partition(HEADING)[0] + HEADING + "\n".join(lines) + "\n"
 

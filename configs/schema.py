@@ -194,6 +194,10 @@ class DataConfig(Section):
     """The field of a record that holds the text. null: found by its name."""
     encoding: Text | None = None
     """The files' encoding. null: UTF-8, or what a byte order mark says."""
+    separator: Text | None = None
+    """What stands between the documents of a text file, such as `<|endoftext|>`. null: a file is one document."""
+    token_dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
+    """The integers in token files without a header. null: found from the files, where only one kind can be right."""
     skip_broken: bool = False
     """Skip and count broken records, where they would be refused."""
     max_tokens: Size | None = None
