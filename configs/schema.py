@@ -366,6 +366,13 @@ class RunConfig(Section):
             return self.train.zero_stage
         return self.deepspeed.get("zero_optimization", {}).get("stage")
 
+    def offloads(self, what: Literal["param", "optimizer"]) -> bool:
+        """Whether the DeepSpeed config moves the weights, or the optimizer, off the device."""
+        zero = self.deepspeed.get("zero_optimization", {})
+        section = zero.get(f"offload_{what}")
+        older_key = "cpu_offload_param" if what == "param" else "cpu_offload"
+        return zero.get(older_key) is True or (isinstance(section, dict) and section.get("device") in ("cpu", "nvme"))
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.schedule.min_lr > self.optim.lr:

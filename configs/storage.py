@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,14 +48,14 @@ def strict(value: Any) -> Any:
     """`value` with None for each NaN and infinity, which JSON cannot spell."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]
     return value
 
 
-def write_json(path: Path, content: Json, version: int) -> None:
+def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:
     write_atomically(path, json.dumps(strict({"format_version": version, **content}), indent=1) + "\n")
 
 

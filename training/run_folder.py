@@ -7,11 +7,21 @@ from pathlib import Path
 
 from normlab.configs.errors import InputError
 from normlab.configs.loading import validate
+from normlab.configs.ownership import Contents, OutputFolder
 from normlab.configs.parsing import read_mapping, to_yaml
 from normlab.configs.schema import RunConfig
-from normlab.configs.storage import Json, read_json, write_atomically, write_json
+from normlab.configs.storage import Json, read_json
 
 FORMAT_VERSION = 1  # of summary.json, and with it of config.yaml and metrics.jsonl
+SUMMARY_FILE = "summary.json"
+# Checkpoints and event files are known by what they hold, since other tools write beside them.
+CONTENTS = Contents(
+    SUMMARY_FILE,
+    (
+        *("config.yaml", "metrics.jsonl", "provenance.json", "train.log", "job.yaml"),
+        *("tokenizer/*", "profile/step-*-rank-*.json"),
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -26,10 +36,14 @@ class RunFolder:
         return folder
 
     def exists(self) -> bool:
-        return (self.path / "summary.json").is_file()
+        return (self.path / SUMMARY_FILE).is_file()
 
     def is_done(self) -> bool:
         return self.exists() and self.summary()["status"] in ("finished", "pruned")
+
+    @property
+    def output(self) -> OutputFolder:
+        return OutputFolder(self.path, CONTENTS)
 
     @property
     def config_path(self) -> Path:
@@ -56,17 +70,17 @@ class RunFolder:
         return sorted(int(number) for number in numbers if number.isdecimal())
 
     def summary(self) -> Json:
-        return read_json(self.path / "summary.json", FORMAT_VERSION)
+        return read_json(self.path / SUMMARY_FILE, FORMAT_VERSION)
 
     def write_summary(self, summary: Json) -> None:
-        write_json(self.path / "summary.json", summary, FORMAT_VERSION)
+        self.output.write_record(summary, FORMAT_VERSION)
 
     def config(self) -> RunConfig:
         self.summary()  # refuses a newer format by its version, not by some unknown key
         return validate(RunConfig, read_mapping(self.config_path))
 
     def write_config(self, config: RunConfig) -> None:
-        write_atomically(self.config_path, to_yaml(config.model_dump(mode="json")))
+        self.output.write(self.config_path.name, to_yaml(config.model_dump(mode="json")))
 
     def metrics(self) -> Iterator[Json]:
         """A row per step. A last line that a kill cut short is not a row."""
