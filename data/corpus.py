@@ -47,7 +47,8 @@ class Corpus:
         return -np.log(self.shares @ (counts / counts.sum(1, keepdims=True)))
 
 
-def open_corpus(config: DataConfig) -> Corpus:
+def open_corpus(config: DataConfig, known_sha256: str | None = None) -> Corpus:
+    """`known_sha256` is the `data_sha256` of a run that goes on, and that must keep its tokens."""
     given = given_tokenizer(config.tokenizer)
     if not config.weights and not any(map(is_tokenized, config.sources)):
         return Corpus([_cached(Source.find(config.sources, config), given)])
