@@ -1,11 +1,13 @@
 """Tokenizers. Those that normlab makes are lossless: decode(encode(s)) is s for any string."""
 
+import copy
 import hashlib
 import io
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,14 @@ import numpy as np
 import sentencepiece
 
 from normlab.configs.errors import InputError
-from normlab.configs.storage import write_atomically, write_json
+from normlab.configs.storage import Json, write_atomically, write_json
+from normlab.data.conventions import Conventions
 
 FORMAT_VERSION = 1
 INFO_FILE = "normlab_tokenizer.json"
 END_PIECE = "<|endoftext|>"
-END_PIECES = (END_PIECE, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")  # what tokenizers call their end token
+# For a tokenizer.json whose folder names no end token. Stored tokens depend on this order.
+END_PIECES = (END_PIECE, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 GPT2_END_ID = 50256
 SPACE_MARK = "\u2581"  # sentencepiece's spelling of a space
 
@@ -30,6 +34,11 @@ class Tokenizer(ABC):
     definition = b""
     vocab_size: int
     end_id: int | None  # separates documents; no text encodes to it
+    end_piece: str | None = None  # its spelling, in the kinds where a folder can choose it
+    has_default_end = True  # the end token follows from `definition` alone
+    has_added_end = False  # `definition` has no entry for it
+    records_end = True  # False once loaded from a folder that names no end token, so that it is saved as it was
+    conventions: Conventions | None = None  # of an imported model
 
     @abstractmethod
     def encode_array(self, text: str) -> np.ndarray: ...
@@ -39,6 +48,20 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.encode_array(text).tolist()
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As `encode`, but an imported model's special tokens are tokens. Adds no start token."""
+        if self.conventions is None or self.conventions.tokenizer_config.get("split_special_tokens"):
+            return self.encode(text)
+        return self._encode_with_special_tokens(text, self.conventions.special_tokens)
+
+    def _encode_with_special_tokens(self, text: str, named: list[str]) -> list[int]:
+        return self.encode(text)
+
+    def with_conventions(self, conventions: Conventions | None) -> "Tokenizer":
+        other = copy.copy(self)
+        other.conventions = conventions
+        return other
 
     def encode_pieces(self, texts: list[str], firsts: list[bool]) -> list[np.ndarray]:
         """The ids of pieces of documents. Only a document's first may be marked as a start."""
@@ -54,23 +77,33 @@ class Tokenizer(ABC):
         return any(self._after_a_word(text).tolist() != self.encode(text) for text in (" a", "\n", "."))
 
     def _after_a_word(self, text: str) -> np.ndarray:
-        word, ids = self.encode_array("0"), self.encode_array("0" + text)
+        word = self.encode_array("0")
+        ids = self.encode_array("0" + text)
         return ids[len(word) :] if np.array_equal(ids[: len(word)], word) else self.encode_array(text)
 
     @cached_property
     def sha256(self) -> str:
-        return hashlib.sha256(self.definition).hexdigest()
+        """Equal for two tokenizers that give a corpus the same tokens, the end tokens included."""
+        end = "" if self.has_default_end else f"\nend_id={self.end_id}"
+        return hashlib.sha256(self.definition + end.encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if self.file_name:
             write_atomically(folder / self.file_name, self.definition)
-        write_json(folder / INFO_FILE, {"kind": self.kind, "vocab_size": self.vocab_size}, FORMAT_VERSION)
+        info: Json = {"kind": self.kind, "vocab_size": self.vocab_size}
+        if self.end_piece is not None and self.records_end:
+            info["end_token"] = self.end_piece
+        if self.conventions:
+            info["conventions"] = asdict(self.conventions)
+        write_json(folder / INFO_FILE, info, FORMAT_VERSION)
 
 
 class ByteTokenizer(Tokenizer):
-    kind, file_name = "byte", None
-    vocab_size, end_id = 257, 256
+    kind = "byte"
+    file_name = None
+    vocab_size = 257
+    end_id = 256
 
     def encode_array(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8)
@@ -86,7 +119,8 @@ class CharTokenizer(Tokenizer):
     byte tokens would take 256, and entries that never occur do change how a small model trains.
     """
 
-    kind, file_name = "char", "characters.json"
+    kind = "char"
+    file_name = "characters.json"
 
     def __init__(self, definition: bytes) -> None:
         self.definition = definition
@@ -123,19 +157,49 @@ class _Spelling(dict[int, str]):
 def _read_spelled_bytes(spelling: re.Match[str]) -> str:
     stray, *spelled = "".join(str(ord(char) - 0xD801) for char in spelling[0]).split("-1")
     content = [int(digits, 4) if len(digits) == 4 else 0xFF for digits in spelled]  # 0xFF is never valid UTF-8
-    return bytes([0xFF] * bool(stray) + content).decode(errors="replace")
+    if stray:
+        content.insert(0, 0xFF)
+    return bytes(content).decode(errors="replace")
 
 
 class SentencePieceTokenizer(Tokenizer):
-    kind, file_name = "sentencepiece", "tokenizer.model"
+    kind = "sentencepiece"
+    file_name = "tokenizer.model"
 
-    def __init__(self, definition: bytes) -> None:
+    def __init__(self, definition: bytes, end_tokens: Sequence[str | int] = ()) -> None:
+        """The first of `end_tokens` that it has, by spelling or by id, is the end token."""
         self.definition = definition
         self.processor = sentencepiece.SentencePieceProcessor(model_proto=definition)
         # A model without an end token gets one more entry.
-        self.end_id = self.processor.eos_id() if self.processor.eos_id() >= 0 else self.processor.vocab_size()
+        default_id = self.processor.eos_id() if self.processor.eos_id() >= 0 else self.processor.vocab_size()
+        named = (self._special_id(token) for token in end_tokens)
+        self.end_id: int = next((token for token in named if token is not None), default_id)
+        self.has_default_end = self.end_id == default_id
+        self.has_added_end = self.end_id == self.processor.vocab_size()
+        self.end_piece = END_PIECE if self.has_added_end else self.processor.id_to_piece(self.end_id)
         self.vocab_size = max(self.processor.vocab_size(), self.end_id + 1)
         self._mark_ids = [self.processor.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+
+    def _special_id(self, token: str | int) -> int | None:
+        """Any piece may be named by its spelling. A bare id may be a config's idle default, so it must be special."""
+        if isinstance(token, int):
+            return token if 0 <= token < self.processor.vocab_size() and self.processor.is_control(token) else None
+        found = self.processor.piece_to_id(token)
+        return found if self.processor.id_to_piece(found) == token else None
+
+    def special_ids(self, named: list[str]) -> dict[str, int]:
+        """By spelling: the control pieces, and those of `named` that it has."""
+        ids = [self._special_id(token) for token in (*range(self.processor.vocab_size()), *named)]
+        return {self.processor.id_to_piece(token): token for token in ids if token is not None}
+
+    def _encode_with_special_tokens(self, text: str, named: list[str]) -> list[int]:
+        special = self.special_ids(named)
+        longest_first = sorted(special, key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, longest_first))})", text) if special else [text]
+        ids = []
+        for part in parts:
+            ids += [special[part]] if part in special else self.encode(part)
+        return ids
 
     @cached_property
     def proto(self) -> Any:
@@ -204,20 +268,42 @@ class SentencePieceTokenizer(Tokenizer):
 class JsonTokenizer(Tokenizer):
     """A tokenizer.json of the `tokenizers` library."""
 
-    kind, file_name = "tokenizer.json", "tokenizer.json"
+    kind = "tokenizer.json"
+    file_name = "tokenizer.json"
 
-    def __init__(self, definition: bytes) -> None:
+    def __init__(self, definition: bytes, end_tokens: Sequence[str | int] = ()) -> None:
+        """The first of `end_tokens` that it has, by spelling or by id, is the end token."""
         import tokenizers
 
         self.definition = definition
         self.backend = backend = tokenizers.Tokenizer.from_buffer(definition)
         backend.no_truncation()
         backend.no_padding()
-        special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-        self.end_piece = next((piece for piece in END_PIECES if piece in special), END_PIECE)
-        backend.add_special_tokens([self.end_piece] * (self.end_piece not in special))
+        special = {index: token.content for index, token in backend.get_added_tokens_decoder().items() if token.special}
+        default_piece = next((piece for piece in END_PIECES if piece in special.values()), END_PIECE)
+        # A bare id may be a config's idle default, so it must be special.
+        named = (special.get(token) if isinstance(token, int) else token for token in end_tokens)
+        self.end_piece = next((piece for piece in named if piece and self._has(piece)), default_piece)
+        self.has_default_end = self.end_piece == default_piece
+        self.has_added_end = not self._has(self.end_piece)
+        if self.end_piece not in special.values():
+            backend.add_special_tokens([self.end_piece])
         backend.encode_special_tokens = True  # a text that spells one stays text
-        self.vocab_size, self.end_id = max(backend.get_vocab().values()) + 1, backend.token_to_id(self.end_piece)
+        self.vocab_size = max(backend.get_vocab().values()) + 1
+        self.end_id = backend.token_to_id(self.end_piece)
+
+    def _has(self, piece: str) -> bool:
+        return self.backend.token_to_id(piece) is not None
+
+    def with_special_tokens(self, named: list[str]) -> Any:
+        """A copy of the backend that reads special tokens as tokens, those of `named` too."""
+        backend = type(self.backend).from_str(self.backend.to_str())
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_special_tokens([piece for piece in named if self._has(piece) and piece not in added])
+        return backend
+
+    def _encode_with_special_tokens(self, text: str, named: list[str]) -> list[int]:
+        return self.with_special_tokens(named).encode(text, add_special_tokens=False).ids
 
     def encode_array(self, text: str) -> np.ndarray:
         return self._encode_batch([text])[0]
@@ -232,10 +318,12 @@ class JsonTokenizer(Tokenizer):
 class IdTokenizer(Tokenizer):
     """For tokens whose tokenizer is not known: a text is the ids themselves, such as "464 3290"."""
 
-    kind, file_name = "ids", "ids.json"
+    kind = "ids"
+    file_name = "ids.json"
 
     def __init__(self, definition: bytes) -> None:
-        self.definition, self.vocab_size = definition, json.loads(definition)["vocab_size"]
+        self.definition = definition
+        self.vocab_size = json.loads(definition)["vocab_size"]
         self.end_id = GPT2_END_ID if self.vocab_size == GPT2_END_ID + 1 else None
 
     def encode_array(self, text: str) -> np.ndarray:

@@ -1,10 +1,16 @@
 """Finding and opening a tokenizer: one that normlab saved, or one that a user brings."""
 
+import difflib
+import logging
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from normlab.configs.errors import InputError, suggest
-from normlab.configs.storage import read_json
+from normlab.configs.storage import Json, read_json
+from normlab.data import conventions
+from normlab.data.conventions import Conventions, as_list, read_settings, read_tokenizer_config
 from normlab.data.files import HUB_PREFIX
 from normlab.data.tokenizer import (
     FORMAT_VERSION,
@@ -17,45 +23,138 @@ from normlab.data.tokenizer import (
     Tokenizer,
 )
 
+log = logging.getLogger(__name__)
+
 MADE_KINDS = ("bpe", "char", "byte")
 _BROUGHT: tuple[Any, ...] = (JsonTokenizer, SentencePieceTokenizer)
 _OWN: tuple[Any, ...] = (ByteTokenizer, CharTokenizer, IdTokenizer)
 _KINDS = {kind.kind: kind for kind in (*_OWN, *_BROUGHT)}
+_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")  # a token in base64, and its rank
+
+
+def is_hub_name(name: str) -> bool:
+    """`runs/typo` is no Hub name where `runs` exists."""
+    looks_like_one = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.-]+)?", name)
+    return name.startswith(HUB_PREFIX) or bool(looks_like_one and not Path(name.split("/")[0]).exists())
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     """The tokenizer that `Tokenizer.save` wrote."""
-    kind = _KINDS[read_json(folder / INFO_FILE, FORMAT_VERSION)["kind"]]
-    return _from_file(kind, folder / kind.file_name) if kind.file_name else kind()
+    info = read_json(folder / INFO_FILE, FORMAT_VERSION)
+    kind = _KINDS[info["kind"]]
+    if not kind.file_name:
+        return kind()
+    tokenizer = _from_file(kind, folder / kind.file_name, [info["end_token"]] if "end_token" in info else [])
+    tokenizer.records_end = "end_token" in info
+    if "conventions" in info:
+        tokenizer.conventions = Conventions(**info["conventions"])
+    return tokenizer
 
 
 def given_tokenizer(name: str) -> Tokenizer | None:
     """The tokenizer that `data.tokenizer` names, or None where one must be trained on the corpus."""
     if name in MADE_KINDS:
         return ByteTokenizer() if name == "byte" else None
-    path = _download(name) if name.startswith(HUB_PREFIX) else Path(name).expanduser()
-    if own := next((folder for folder in (path, path / "tokenizer") if (folder / INFO_FILE).is_file()), None):
-        return load_tokenizer(own)
-    file = next((each for each in (path, *(path / kind.file_name for kind in _BROUGHT)) if each.is_file()), None)
+    path = _download(name) if _is_on_the_hub(name) else Path(name).expanduser()
+    for folder in (path, path / "tokenizer"):
+        if (folder / INFO_FILE).is_file():
+            return load_tokenizer(folder)
+    candidates = [path, *(path / kind.file_name for kind in _BROUGHT), *sorted(path.glob("*.tiktoken"))]
+    file = next((each for each in candidates if each.is_file()), None)
+    if not file and path.is_dir():
+        raise InputError(
+            f"{name} has no tokenizer.json or tokenizer.model. Add one with AutoTokenizer.save_pretrained."
+        )
     if not file:
         raise InputError(f"The tokenizer {name!r} is neither a file nor a kind. {suggest(name, MADE_KINDS)}")
-    return _from_file(JsonTokenizer if file.suffix == ".json" else SentencePieceTokenizer, file)
+    kind = JsonTokenizer if file.suffix == ".json" else SentencePieceTokenizer
+    if file.name != kind.file_name:  # the settings beside it are another tokenizer's
+        return _from_file(kind, file)
+    return _with_its_end_token(kind, file)
+
+
+def as_stored(given: Tokenizer | None, folder: Path) -> Tokenizer | None:
+    """`given`, unless `folder` holds it without naming an end token: those tokens were made with its default one."""
+    if given is None or given.has_default_end or not (folder / INFO_FILE).is_file():
+        return given
+    stored = load_tokenizer(folder)
+    if stored.records_end or stored.definition != given.definition:
+        return given
+    log.warning(f"{folder.parent} ends documents with {stored.end_piece}, not {given.end_piece}, and keeps to that.")
+    return stored
+
+
+def imported_tokenizer(folder: Path) -> Tokenizer:
+    """A Hugging Face model's tokenizer, with the model's conventions."""
+    tokenizer = given_tokenizer(str(folder.absolute()))
+    assert tokenizer is not None
+    if tokenizer.has_added_end:
+        raise InputError(f"{folder} names no end token that its tokenizer has. Set eos_token in tokenizer_config.json.")
+    model_config = read_settings(folder / "config.json")
+    token_ids = {key: model_config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    return tokenizer.with_conventions(
+        Conventions(
+            start_id=_start_id(tokenizer, folder, token_ids),
+            tokenizer_config=read_tokenizer_config(folder),
+            token_ids=token_ids,
+            generation_config=read_settings(folder / "generation_config.json"),
+        )
+    )
+
+
+def _start_id(tokenizer: Tokenizer, folder: Path, token_ids: Json) -> int | None:
+    """The token that transformers puts before a text. With a tokenizer.json, it ignores `add_bos_token`."""
+    if not isinstance(tokenizer, JsonTokenizer):
+        is_added = read_settings(folder / "tokenizer_config.json").get("add_bos_token", True)
+        return token_ids["bos_token_id"] if is_added else None
+    encoded = tokenizer.backend.encode("a")
+    return encoded.ids[0] if encoded.special_tokens_mask[:1] == [1] else None
+
+
+def _with_its_end_token(kind: Any, file: Path) -> Tokenizer:
+    spelled = read_tokenizer_config(file.parent).get("eos_token")
+    end_tokens: list[str | int] = [spelled] if spelled else []
+    for name in ("config.json", "generation_config.json"):
+        end_tokens += as_list(read_settings(file.with_name(name)).get("eos_token_id"))
+    if (file.parent / INFO_FILE).is_file():
+        end_tokens = [load_tokenizer(file.parent).end_piece or ""]
+    tokenizer = _from_file(kind, file, end_tokens)
+    if spelled and tokenizer.end_piece != spelled:
+        log.warning(f"{file} lacks its folder's eos_token, {spelled}. Documents end with {tokenizer.end_piece}.")
+    return tokenizer
+
+
+def _is_on_the_hub(name: str) -> bool:
+    """A missing file or a misspelt kind is reported as that."""
+    if name.startswith(HUB_PREFIX):
+        return True
+    is_file_name = name.endswith((".json", ".model", ".tiktoken"))
+    is_near_a_kind = bool(difflib.get_close_matches(name.lower(), MADE_KINDS))
+    return is_hub_name(name) and not is_file_name and not is_near_a_kind
 
 
 def _download(address: str) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import snapshot_download
 
     name, _, revision = address.removeprefix(HUB_PREFIX).partition("@")
+    wanted = [*(kind.file_name for kind in _BROUGHT), "*.tiktoken", *conventions.FILES]
     try:
-        return Path(hf_hub_download(name, "tokenizer.json", revision=revision or None))
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
     except Exception as error:  # its HTTP library's errors share no base with its own
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(f"{address} gave no tokenizer.json ({reason}). Check the name, or give a path.") from None
+        raise InputError(
+            f"{address} is no file, and the Hub gave no such tokenizer ({type(error).__name__}). "
+            f"Check the name and the network, or give a path or one of {', '.join(MADE_KINDS)}."
+        ) from None
 
 
-def _from_file(kind: Any, path: Path) -> Tokenizer:
+def _from_file(kind: Any, path: Path, end_tokens: Sequence[str | int] = ()) -> Tokenizer:
     definition = path.read_bytes()
+    if _TIKTOKEN_LINE.match(definition):
+        raise InputError(
+            f"{path} is a tiktoken file, which lacks the pattern that splits a text and the special tokens. "
+            "Give the model's tokenizer.json, or make one with transformers' convert_tiktoken_to_fast."
+        )
     try:
-        return kind(definition)
+        return kind(definition, end_tokens) if end_tokens else kind(definition)
     except Exception:  # `tokenizers` raises the bare class
         raise InputError(f"{path} is not a {kind.kind} tokenizer. Check the path, or use bpe.") from None

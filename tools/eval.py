@@ -25,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from normlab.tools.evaluating.texts import open_chunks
     from normlab.tools.exporting.finding import find_model
 
-    source, data = find_model(args.model), data_config(args.data, vars(args))
+    source = find_model(args.model)
+    data = data_config(args.data, vars(args))
     seq_len = args.seq_len or min(source.config.seq_len, DEFAULT_MAX_CONTEXT)
     if seq_len > source.config.seq_len:
         raise InputError(f"The model's context is {source.config.seq_len}. Lower --seq-len.")

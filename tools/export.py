@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from normlab.configs.command import Parser, between, run_command
 from normlab.configs.errors import InputError
@@ -17,23 +16,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--shard-mb", type=between(1e-3, 1e9), default=5000, metavar="MB", help="the largest file; default: 5000"
     )
     parser.add_argument("--own-code", action="store_true", help="write modelling code even where a stock class fits")
-    parser.add_argument("--overwrite", action="store_true", help="replace another export that lies in --out")
+    parser.add_argument("--overwrite", action="store_true", help="replace another export in --out; your files stay")
     args = parser.parse_args(argv)
 
     from normlab.configs.storage import read_json
     from normlab.tools.exporting.finding import find_model
+    from normlab.tools.exporting.publishing import check_destination, holds_an_export, remove_drafts
     from normlab.training.hub_models import EXPORT_FILE, EXPORT_VERSION, HubFolder
 
-    source, out = find_model(args.run), args.out
+    out = args.out
+    check_destination(out)
+    source = find_model(args.run)
     options = {"dtype": args.dtype, "shard_mb": args.shard_mb, "own_code": args.own_code}
-    if Path.cwd().is_relative_to(out.resolve()):
-        raise InputError(f"{out} holds the working folder, and an export replaces its folder. Name one inside it.")
-    if not (out / EXPORT_FILE).is_file() and any(out.glob("*")):
-        raise InputError(f"{out} is not empty, and not an export. Choose another --out.")
-    if (out / EXPORT_FILE).is_file() and not args.overwrite:
+    if holds_an_export(out) and not args.overwrite:
         earlier = read_json(out / EXPORT_FILE, EXPORT_VERSION)
-        if not source.facts or (earlier["run"], earlier["options"]) != (source.facts, options):
+        is_same_run = earlier["run"] and earlier["run"].items() <= source.facts.items()
+        if not is_same_run or earlier["options"] != options:
             raise InputError(f"{out} holds another export. Choose another --out, or add --overwrite.")
+        remove_drafts(out)
         HubFolder(out)  # refuses one that has lost its weights
         print(f"{out} holds this export already.")
         return 0

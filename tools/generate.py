@@ -31,9 +31,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     from normlab.tools.exporting.finding import find_model
 
     source = find_model(args.model)
-    tokenizer, context = source.tokenizer, source.config.seq_len
-    text = tokenizer.encode(args.prompt)
-    prompt = ([] if source.start_id is None else [source.start_id]) + text or [tokenizer.end_id or 0]
+    tokenizer = source.tokenizer
+    context = source.config.seq_len
+    text = tokenizer.encode_prompt(args.prompt)
+    prompt = text
+    if source.start_id is not None and text[:1] != [source.start_id]:  # a chat template may have written it
+        prompt = [source.start_id, *text]
+    if not prompt:
+        prompt = [tokenizer.end_id or 0]
     if len(prompt) > context:
         log.warning(f"The prompt has {len(prompt):,} tokens, and the model sees the last {context:,}.")
 
@@ -42,11 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     from normlab.tools.exporting.loading import build_model
     from normlab.training.hardware import pick_device
 
-    decoder, stream = CachedDecoder(build_model(source).to(pick_device(0))), TextStream(tokenizer)
-    how, ends = Sampling(args.temperature, args.top_k, args.top_p, args.seed), {tokenizer.end_id, *source.end_ids}
+    decoder = CachedDecoder(build_model(source).to(pick_device(0)))
+    how = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
+    ends = {tokenizer.end_id, *source.end_ids}
+    stream = TextStream(tokenizer)
+    stream.add(text, is_last=True)  # how a token is spelled may depend on what is before it
     tokens = sample(lambda ids: decoder(ids)[: tokenizer.vocab_size], prompt, args.max_new_tokens, how)
     try:
-        print(stream.add(text), end="", flush=True)
+        print(args.prompt, end="", flush=True)
         for token in itertools.takewhile(lambda token: token not in ends, tokens):
             print(stream.add([token]), end="", flush=True)
         print(stream.add([], is_last=True), flush=True)

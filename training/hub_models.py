@@ -1,7 +1,9 @@
 """Hugging Face model folders, by name or on the disk: normlab's exports, and GPT-2 and Llama models."""
 
-import json
+import logging
 import re
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,11 +13,18 @@ from normlab.configs.errors import InputError
 from normlab.configs.loading import validate
 from normlab.configs.schema import ModelConfig
 from normlab.configs.storage import Json, read_json
+from normlab.data import conventions
+from normlab.data.conventions import Conventions, as_list, read_settings
 from normlab.data.files import HUB_PREFIX
+from normlab.data.tokenizer import Tokenizer
+from normlab.data.tokenizer_files import imported_tokenizer, load_tokenizer
+from normlab.data.tokenizer_files import is_hub_name as is_hub_name
 from normlab.training.stock_classes import ACTIVATION_NAMES, BY_MODEL_TYPE, Stored
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.json"
 EXPORT_FILE = "normlab.json"
@@ -23,13 +32,10 @@ EXPORT_VERSION = 1
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX_FILE = "model.safetensors.index.json"
 OWN_CODE_PREFIX = "model."  # of the tensors' names in an export that brings its own code
+_TIED = ("embed.weight", "head.weight")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
-
-
-def is_hub_name(name: str) -> bool:
-    """`runs/typo` is no Hub name where `runs` exists."""
-    looks_like_one = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.-]+)?", name)
-    return name.startswith(HUB_PREFIX) or bool(looks_like_one and not Path(name.split("/")[0]).exists())
+# Older transformers stored these constants beside the weights.
+_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 
 
 def download(address: str) -> Path:
@@ -38,10 +44,10 @@ def download(address: str) -> Path:
 
     name, _, revision = address.removeprefix(HUB_PREFIX).partition("@")
     try:
-        settings = _settings(Path(hf_hub_download(name, CONFIG_FILE, revision=revision or None)))
+        settings = read_settings(Path(hf_hub_download(name, CONFIG_FILE, revision=revision or None)))
         if "normlab_version" not in settings:
             foreign_shape(settings, address)
-        wanted = [CONFIG_FILE, EXPORT_FILE, "model*.safetensors", WEIGHTS_INDEX_FILE, "tokenizer*"]
+        wanted = [EXPORT_FILE, "model*.safetensors", WEIGHTS_INDEX_FILE, "tokenizer*", *conventions.FILES]
         return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
     except InputError:
         raise
@@ -52,44 +58,78 @@ def download(address: str) -> Path:
         ) from None
 
 
+def model_tokenizer(path: Path) -> Tokenizer:
+    """That of a Hugging Face folder, with the model's conventions."""
+    return load_tokenizer(path / "tokenizer") if (path / EXPORT_FILE).is_file() else imported_tokenizer(path)
+
+
 class HubFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.settings = path, _settings(path / CONFIG_FILE)
+        self.path = path
+        self.settings = read_settings(path / CONFIG_FILE)
         self.export = read_json(path / EXPORT_FILE, EXPORT_VERSION) if (path / EXPORT_FILE).is_file() else None
         self.config = validate(ModelConfig, self.export["model"] if self.export else foreign_shape(self.settings, path))
-        self._stock = BY_MODEL_TYPE.get(self.settings["model_type"])
+        self._stock = BY_MODEL_TYPE.get(self.settings.get("model_type", ""))
         self._file_of = self._list_tensors()
         if not self.export and not any((path / name).is_file() for name in _TOKENIZER_FILES):
             raise InputError(f"{path} has no tokenizer.json. Add it with AutoTokenizer's save_pretrained.")
+        if self.config.tie_embeddings and self._has_own_head():
+            log.warning(f"{path} sets tie_word_embeddings, but stores a head of its own. The head is used.")
+            self.config = self.config.model_copy(update={"tie_embeddings": False})
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return model_tokenizer(self.path)
 
     def tensor(self, name: str) -> "Tensor":
         """By normlab's name for it."""
-        stored = self._stock.stored(name, self.config) if self._stock else Stored(OWN_CODE_PREFIX + name)
-        spellings = (stored.name, stored.name.partition(".")[2])  # a model saved without its head has no prefix
-        key = next((each for each in spellings if each in self._file_of), None)
-        if key is None:
-            raise InputError(f"{self.path} lacks the tensor {stored.name}. Give a whole causal language model.")
-        with safe_open(self._file_of[key], "pt") as file:
-            return stored.read(file.get_tensor(key))
+        keys = self._keys(name)
+        if not keys:
+            missing = self._stored(name).name
+            raise InputError(f"{self.path} lacks the tensor {missing}. Give a whole causal language model.")
+        return self._stored(name).read(self._read(keys[0]))
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that a model with these parameters would lose."""
+        used = {key for name in names for key in self._keys(name)}
+        others = [key for key in self._file_of if key not in used and not _BUFFERS.fullmatch(key)]
+        # A stock class may have a bias where the model has none. It is stored as zeros.
+        return [key for key in others if not key.endswith(".bias") or self._read(key).any()]
 
     def start_id(self) -> int | None:
         """The token that transformers would put before a text."""
-        if self.export:
-            return None
-        if not (self.path / "tokenizer.json").is_file():
-            return self.settings.get("bos_token_id")
-        import tokenizers
-
-        added = tokenizers.Tokenizer.from_file(str(self.path / "tokenizer.json")).encode("").ids
-        return added[0] if added and added[0] == self.settings.get("bos_token_id") else None
+        return (self.tokenizer.conventions or Conventions()).start_id
 
     def end_ids(self) -> list[int]:
-        ends = self.settings.get("eos_token_id")
-        return ends if isinstance(ends, list) else [] if ends is None else [ends]
+        if self.tokenizer.conventions:
+            return self.tokenizer.conventions.end_ids
+        return as_list(self.settings.get("eos_token_id"))
+
+    def _stored(self, name: str) -> Stored:
+        return self._stock.stored(name, self.config) if self._stock else Stored(OWN_CODE_PREFIX + name)
+
+    def _key(self, name: str) -> str | None:
+        stored = self._stored(name).name
+        spellings = (stored, stored.partition(".")[2] or stored)  # a model saved without its head has no prefix
+        return next((each for each in spellings if each in self._file_of), None)
+
+    def _keys(self, name: str) -> list[str]:
+        """Tied embeddings may be stored under either of their names, or under both."""
+        names = _TIED if self.config.tie_embeddings and name in _TIED else (name,)
+        return [key for key in map(self._key, names) if key]
+
+    def _has_own_head(self) -> bool:
+        """transformers does not tie two stored tensors that differ, whatever the config says."""
+        keys = self._keys("embed.weight")
+        return len(keys) == 2 and not self._read(keys[0]).float().equal(self._read(keys[1]).float())
+
+    def _read(self, key: str) -> "Tensor":
+        with safe_open(self._file_of[key], "pt") as file:
+            return file.get_tensor(key)
 
     def _list_tensors(self) -> dict[str, Path]:
         index = self.path / WEIGHTS_INDEX_FILE
-        names = set(_settings(index)["weight_map"].values()) if index.is_file() else {WEIGHTS_FILE}
+        names = set(read_settings(index).get("weight_map", {}).values()) if index.is_file() else {WEIGHTS_FILE}
         file_of: dict[str, Path] = {}
         for path in (self.path / name for name in sorted(names)):
             if not path.is_file():
@@ -100,13 +140,6 @@ class HubFolder:
             except SafetensorError as error:
                 raise InputError(f"{path} is damaged ({error}). Fetch or export it again.") from None
         return file_of
-
-
-def _settings(path: Path) -> Json:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error}). Fetch or export it again.") from None
 
 
 def foreign_shape(settings: Json, where: object) -> Json:
@@ -150,8 +183,10 @@ def _gpt2_shape(settings: Json) -> tuple[Json, Json]:
 def _llama_shape(settings: Json) -> tuple[Json, Json]:
     rope = {"rope_theta": settings.get("rope_theta", 10_000.0)}
     rope |= settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    theta, rope_type = rope.pop("rope_theta"), rope.pop("rope_type", rope.pop("type", "default"))
-    width, heads = settings["hidden_size"], settings["num_attention_heads"]
+    theta = rope.pop("rope_theta")
+    rope_type = rope.pop("rope_type", rope.pop("type", "default"))
+    width = settings["hidden_size"]
+    heads = settings["num_attention_heads"]
     shape = {
         "n_layer": settings["num_hidden_layers"],
         "n_head": heads,

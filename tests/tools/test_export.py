@@ -193,7 +193,5 @@ def test_nothing_is_overwritten_unasked(trained, tmp_path, capsys):
     assert "already" in said.out and "--overwrite" in said.err
     assert main([*command, "--own-code", "--overwrite"]) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["out"] and list(tmp_path.glob("out/*.py"))
-    assert main(["export", str(trained.path), "--out", str(tmp_path), "--overwrite"]) == 2
-    assert "not empty" in capsys.readouterr().err
     assert main(["generate", str(tmp_path), "--prompt", "a"]) == 2
     assert "not a run folder" in capsys.readouterr().err

@@ -24,17 +24,21 @@ LOGITS_AT_ONCE = 1 << 25
 
 @torch.no_grad()
 def score(source: Pretrained, chunks: Iterator[Chunk], seq_len: int) -> Json:
-    device, tokenizer = pick_device(0), source.tokenizer
-    model, end_id = build_model(source).to(device), -1 if tokenizer.end_id is None else tokenizer.end_id
-    tokens, size, nats, text_nats = 0, 0, 0.0, 0.0
+    device = pick_device(0)
+    model = build_model(source).to(device)
+    tokenizer = source.tokenizer
+    end_id = -1 if tokenizer.end_id is None else tokenizer.end_id
+    tokens = 0
+    size = 0  # in bytes of text
+    nats = 0.0
+    text_nats = 0.0  # without the end tokens
 
     def counted() -> Iterator[np.ndarray]:
         nonlocal size
         for number, chunk in enumerate(chunks):
-            # Without a start token, nothing predicts the first token.
-            size += chunk.bytes - (
-                text_bytes(chunk.ids[:1], tokenizer) if number == 0 and source.start_id is None else 0
-            )
+            size += chunk.bytes
+            if number == 0 and source.start_id is None:  # nothing predicts the first token
+                size -= text_bytes(chunk.ids[:1], tokenizer)
             yield chunk.ids
 
     with progress_bar("eval", unit="token", unit_scale=True, delay=2) as bar:
@@ -68,7 +72,8 @@ def _windows(parts: Iterator[np.ndarray], seq_len: int, start_id: int | None) ->
         for part, length in ((ids[: whole + 1], seq_len), (ids[whole:], len(ids) - whole - 1)):
             if len(part) > 1:
                 rows = torch.from_numpy(part).unfold(0, length + 1, length).clone()
-                rows[:, 0] = rows[:, 0] if start_id is None else start_id
+                if start_id is not None:
+                    rows[:, 0] = start_id
                 yield rows
 
     held = np.array([] if start_id is None else [start_id], np.int64)
@@ -83,6 +88,7 @@ def _windows(parts: Iterator[np.ndarray], seq_len: int, start_id: int | None) ->
 
 def _losses(model: Decoder, rows: Tensor, scope: Scope) -> Tensor:
     size = max(LOGITS_AT_ONCE // model.vocab_size, 1)
-    stream, targets = model.stream(rows[:, :-1], scope).flatten(0, 1), rows[:, 1:].flatten()
+    stream = model.stream(rows[:, :-1], scope).flatten(0, 1)
+    targets = rows[:, 1:].flatten()
     parts = zip(stream.split(size), targets.split(size), strict=True)
     return torch.cat([F.cross_entropy(model.logits(x), wanted, reduction="none") for x, wanted in parts])

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,25 +30,41 @@ TEXTS = (
 )
 
 
-def check_export(source: Pretrained, folder: Path, dtype: torch.dtype) -> float:
-    """Returns the largest difference in a logit. One model is in memory at a time."""
-    _check_tokenizer(source, folder)
-    return_freed_memory()
+@dataclass(frozen=True)
+class Reference:
+    """What the source computes, and how closely an export must follow it."""
+
+    tokens: Tensor
+    positions: Tensor
+    logits: Tensor
+    tolerance: float
+
+
+@torch.no_grad()
+def take_reference(source: Pretrained, dtype: torch.dtype) -> Reference:
     context = min(source.config.seq_len, MAX_CONTEXT)
     tokens = torch.randint(source.vocab_size, (1, context), generator=torch.Generator().manual_seed(0))
     if source.tokenizer.kind != "ids":
         text = source.tokenizer.encode(TEXTS[0])[: context // 2]
         tokens[0, : len(text)] = torch.tensor(text)
     positions = torch.linspace(context - 1, 0, min(POSITIONS, context)).long()
+    logits, rounding = _logits_and_their_noise(build_model(source), tokens, positions, dtype)
+    return_freed_memory()
+    if not logits.isfinite().all():
+        raise InputError("The checkpoint's logits are not finite. Export an earlier checkpoint.")
+    return Reference(tokens, positions, logits, max(TOLERANCE, ROUNDING_MARGIN * rounding))
 
-    with torch.no_grad():
-        expected, rounding = _logits_and_their_noise(build_model(source), tokens, positions, dtype)
-        if not expected.isfinite().all():
-            raise InputError("The checkpoint's logits are not finite. Export an earlier checkpoint.")
-        return_freed_memory()
-        reloaded = _logits(build_model(find_pretrained(folder)), tokens, positions)
-        theirs = _transformers_logits(folder, tokens, positions, dtype)
-    tolerance = max(TOLERANCE, ROUNDING_MARGIN * rounding)
+
+@torch.no_grad()
+def check_export(source: Pretrained, folder: Path, dtype: torch.dtype, reference: Reference | None = None) -> float:
+    """Returns the largest difference in a logit. One model is in memory at a time."""
+    _check_tokenizer(source, folder)
+    return_freed_memory()
+    reference = reference or take_reference(source, dtype)
+    expected = reference.logits
+    tolerance = reference.tolerance
+    reloaded = _logits(build_model(find_pretrained(folder)), reference.tokens, reference.positions)
+    theirs = _transformers_logits(folder, reference.tokens, reference.positions, dtype)
     differences = {"transformers": (theirs - expected).abs().max(), "normlab": (reloaded - expected).abs().max()}
     for loader, difference in differences.items():
         if not difference <= tolerance:
@@ -59,10 +76,18 @@ def check_export(source: Pretrained, folder: Path, dtype: torch.dtype) -> float:
 
 
 def _check_tokenizer(source: Pretrained, folder: Path) -> None:
-    ours, theirs = source.tokenizer, transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    texts = ["0 1"] if ours.kind == "ids" else TEXTS
+    ours = source.tokenizer
+    theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    texts = ["0 1"] if ours.kind == "ids" else list(TEXTS)
+    if ours.conventions:
+        texts.append(" a ".join(theirs.all_special_tokens))
+    start = [] if source.start_id is None else [source.start_id]
     for text in texts:
-        if theirs(text, verbose=False)["input_ids"] != ours.encode(text):
+        expected = start + ours.encode_prompt(text)
+        ids = theirs(text, verbose=False)["input_ids"]
+        if ours.conventions and ids[len(expected) :] == [ours.end_id]:  # some tokenizers close each text
+            ids.pop()
+        if ids != expected:
             raise InputError(
                 f"The exported tokenizer gives other ids for {text!r}. Nothing was written. "
                 "Train with this tokenizer's tokenizer.json, and please report it."
@@ -77,7 +102,8 @@ def _logits_and_their_noise(
     model: Decoder, tokens: Tensor, positions: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, float]:
     """The noise is how far the logits move when each weight moves by its last bit, which varies by model."""
-    exact, generator = _logits(model, tokens, positions), torch.Generator().manual_seed(0)
+    exact = _logits(model, tokens, positions)
+    generator = torch.Generator().manual_seed(0)
     spread = max(torch.finfo(dtype).eps / 2, 2 * torch.finfo(torch.float32).eps)  # in fp32, sums round too
     for parameter in model.parameters():
         for part in parameter.view(-1).split(1 << 20):
@@ -97,8 +123,9 @@ def _transformers_logits(folder: Path, tokens: Tensor, positions: Tensor, dtype:
             peaks[names[module]] = float(output.abs().max())
 
     names = {module: name for name, module in model.named_modules()}
-    for module in names if dtype == torch.float16 else ():
-        module.register_forward_hook(note_peak)
+    if dtype == torch.float16:
+        for module in names:
+            module.register_forward_hook(note_peak)
     model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, positions])
     logits = model(tokens, use_cache=False).logits[0]
     if name := next((name for name, peak in peaks.items() if peak > torch.finfo(dtype).max), None):

@@ -1,9 +1,7 @@
-"""Writing a Hugging Face folder. It gets its name only once it has passed its check."""
+"""Writing a Hugging Face folder. Its files take their places only once they have passed the check."""
 
 import errno
 import json
-import os
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,13 +9,15 @@ import transformers
 from safetensors import SafetensorError
 
 from normlab import __version__
-from normlab.configs.storage import Json, sync, write_json
+from normlab.configs.storage import Json, write_json
+from normlab.data.conventions import as_list
 from normlab.data.shards import TOKENIZER_FOLDER
 from normlab.tools.exporting import own_code
-from normlab.tools.exporting.checking import check_export
+from normlab.tools.exporting.checking import check_export, take_reference
 from normlab.tools.exporting.folding import choose_class, fold
 from normlab.tools.exporting.hub_tokenizers import write_hub_tokenizer
 from normlab.tools.exporting.model_card import model_card
+from normlab.tools.exporting.publishing import check_destination, draft_in, publish
 from normlab.tools.exporting.weights import write_weights
 from normlab.training.hardware import DTYPES
 from normlab.training.hub_models import CONFIG_FILE, EXPORT_FILE, EXPORT_VERSION
@@ -35,31 +35,25 @@ def export(source: Pretrained, out: Path, options: Options) -> str:
     """Returns what was done, and why."""
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # the check raises what matters
-    out = out.resolve()
-    draft, earlier = (out.with_name(f".{out.name}.{what}-{os.getpid()}") for what in ("unfinished", "replaced"))
-    draft.mkdir(parents=True)
+    check_destination(out)
     try:
-        outcome = _write(source, draft, options)
-        for path in draft.rglob("*"):
-            sync(path)
-        if out.exists():
-            out.rename(earlier)
-        draft.rename(out)
-        shutil.rmtree(earlier, ignore_errors=True)
+        with draft_in(out) as draft:
+            outcome = _write(source, draft, options)
+            publish(draft, out)
     except SafetensorError as error:
         if "os error" not in str(error):
             raise
         raise OSError(errno.ENOSPC, f"writing the weights failed ({error})", str(out)) from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     return outcome
 
 
 def _write(source: Pretrained, folder: Path, options: Options) -> str:
+    dtype = DTYPES[options.dtype]
+    reference = take_reference(source, dtype)  # first: it refuses a source that is not what it claims
     stock, reason = (None, "--own-code asked for it") if options.own_code else choose_class(source.config)
     held = fold(source, stock) if stock else source
     held = replace(held, config=held.config.model_copy(update={"dropout": 0.0, "attention_dropout": None}))
-    dtype, end_id = DTYPES[options.dtype], source.tokenizer.end_id
+    token_ids, generation_config = _token_settings(source)
     if stock:
         settings = {
             "architectures": [stock.architecture],
@@ -72,25 +66,38 @@ def _write(source: Pretrained, folder: Path, options: Options) -> str:
     settings |= {
         "vocab_size": held.vocab_size,
         "tie_word_embeddings": held.config.tie_embeddings,
-        "bos_token_id": None,
-        "eos_token_id": end_id,
-        "pad_token_id": None,  # transformers would freeze that row of the embeddings
+        **token_ids,
         "dtype": str(dtype).removeprefix("torch."),
         "normlab_version": __version__,
     }
     _write_plain_json(folder / CONFIG_FILE, settings)
-    _write_plain_json(folder / "generation_config.json", {"eos_token_id": end_id, "pad_token_id": end_id})
+    _write_plain_json(folder / "generation_config.json", generation_config)
     write_weights(held, stock, settings, dtype, int(options.shard_mb * 1e6), folder)
     write_hub_tokenizer(source.tokenizer, folder, source.config.seq_len)
     source.tokenizer.save(folder / TOKENIZER_FOLDER)
     record = {"model": held.config.model_dump(mode="json"), "run": source.facts, "options": vars(options)}
     write_json(folder / EXPORT_FILE, record, EXPORT_VERSION)
 
-    difference, architecture = check_export(source, folder, dtype), settings["architectures"][0]
+    difference = check_export(source, folder, dtype, reference)
+    architecture = settings["architectures"][0]
     card = model_card(source, architecture, reason, stock is None, difference)
     (folder / "README.md").write_text(card, encoding="utf-8")
     how = f"as {architecture}, with no remote code" if stock else "with its own code, for trust_remote_code=True"
     return f"{how}: {reason}.\nChecked in transformers: the same token ids, and logits within {difference:.1e}."
+
+
+def _token_settings(source: Pretrained) -> tuple[Json, Json]:
+    """The special tokens' ids for config.json, and generation_config.json. An imported model keeps its own."""
+    end_id = source.tokenizer.end_id
+    # With a padding token, transformers would freeze that row of the embeddings.
+    token_ids = {"bos_token_id": None, "eos_token_id": end_id, "pad_token_id": None}
+    generation_config = {"eos_token_id": end_id, "pad_token_id": end_id}
+    if conventions := source.tokenizer.conventions:
+        for key, ids in conventions.token_ids.items():
+            if ids is not None and all(0 <= token < source.vocab_size for token in as_list(ids)):
+                token_ids[key] = generation_config[key] = ids
+        generation_config |= conventions.generation_config
+    return token_ids, generation_config
 
 
 def _write_plain_json(path: Path, content: Json) -> None:

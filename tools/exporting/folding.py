@@ -52,7 +52,8 @@ def plain_config(config: ModelConfig) -> ModelConfig | None:
 
 def _folded(layout: Placement) -> Placement:
     """The row without what concerns only the start of training, and without the scales that weights can take up."""
-    attention, mlp = tuple(sorted(layout.attention)), tuple(sorted(layout.mlp))
+    attention = tuple(sorted(layout.attention))
+    mlp = tuple(sorted(layout.mlp))
     return Placement(
         attention,
         mlp,
@@ -72,11 +73,12 @@ def fold(source: Pretrained, stock: StockClass) -> Pretrained:
     plain = plain_config(source.config)
     assert plain is not None
     plain = plain.model_copy(update=stock.forced)
-    return replace(source, config=plain, tensor=partial(_folded_tensor, source, plain))
+    return replace(source, config=plain, tensor=partial(_folded_tensor, source, plain), unused=None)
 
 
 def _folded_tensor(source: Pretrained, plain: ModelConfig, name: str) -> Tensor:
-    config, (*path, module, kind) = source.config, name.split(".")
+    config = source.config
+    *path, module, kind = name.split(".")
     tensor = source.tensor("embed.weight" if module == "head" and config.tie_embeddings else name).float()
     if module in ("embed", "positions") and config.layout.scale_embeddings:
         tensor = tensor * config.d_model**0.5

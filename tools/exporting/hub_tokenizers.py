@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from normlab.configs.errors import InputError
+from normlab.configs.storage import Json
+from normlab.data.conventions import Conventions
 from normlab.data.tokenizer import END_PIECE, SPACE_MARK, Tokenizer
 
 _BYTE_MARK, _DIGITS = "⟦", "⓪①②③"  # outside the byte-level alphabet, so that no text can hold them
@@ -17,8 +19,9 @@ _NEVER = -1e9  # the score of a piece that no text may match
 def write_hub_tokenizer(tokenizer: Tokenizer, folder: Path, seq_len: int) -> None:
     backend = _BUILDERS[tokenizer.kind](tokenizer)
     end = None if tokenizer.end_id is None else backend.id_to_token(tokenizer.end_id) or END_PIECE
-    backend.add_special_tokens([AddedToken(end, normalized=False, special=True)] if end else [])
-    settings = {
+    if end:
+        backend.add_special_tokens([AddedToken(end, normalized=False, special=True)])
+    settings: Json = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would add a space or a start token
         "split_special_tokens": True,  # a text that spells the end token stays text
         "clean_up_tokenization_spaces": False,
@@ -27,11 +30,50 @@ def write_hub_tokenizer(tokenizer: Tokenizer, folder: Path, seq_len: int) -> Non
         "padding_side": "left",
         **({"eos_token": end, "pad_token": end} if end else {}),
     }
+    if tokenizer.conventions:
+        backend = _with_conventions(backend, tokenizer, tokenizer.conventions)
+        settings |= _imported_settings(backend, tokenizer.conventions) | {"eos_token": end}
     if tokenizer.kind == "sentencepiece":  # for llama.cpp
         (folder / "tokenizer.model").write_bytes(tokenizer.definition)
-        settings |= {"add_bos_token": False, "add_prefix_space": tokenizer.marks_start}
+        adds_start = tokenizer.conventions is not None and tokenizer.conventions.start_id is not None
+        settings |= {"add_bos_token": adds_start, "add_prefix_space": tokenizer.marks_start}
     (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1) + "\n")
+
+
+def _with_conventions(backend: Any, tokenizer: Any, conventions: Conventions) -> Any:
+    """An imported model's tokenizer adds its start token, and reads its special tokens as tokens."""
+    if tokenizer.kind == "tokenizer.json":
+        return tokenizer.with_special_tokens(conventions.special_tokens)
+    special = tokenizer.special_ids(conventions.special_tokens)
+    backend.add_special_tokens([AddedToken(piece, normalized=False, special=True) for piece in special])
+    if conventions.start_id is not None:
+        start = backend.id_to_token(conventions.start_id)
+        backend.post_processor = processors.TemplateProcessing(
+            single=[start, "$A"], pair=[start, "$A", start, "$B"], special_tokens=[(start, conventions.start_id)]
+        )
+    return backend
+
+
+def _imported_settings(backend: Any, conventions: Conventions) -> Json:
+    """transformers would add an entry for a special token that the tokenizer lacks, so none such is named."""
+
+    def is_known(token: str) -> bool:
+        return backend.token_to_id(token) is not None
+
+    settings: Json = {"split_special_tokens": False}
+    start_id = conventions.token_ids.get("bos_token_id")  # GPT-2's folder leaves its spelling to the class
+    special = backend.get_added_tokens_decoder()
+    if start_id in special:
+        settings["bos_token"] = special[start_id].content
+    for key, value in conventions.tokenizer_config.items():
+        if key.endswith("_special_tokens") and isinstance(value, list):
+            settings[key] = list(filter(is_known, value))
+        elif key.endswith("_special_tokens") and isinstance(value, dict):
+            settings[key] = {role: token for role, token in value.items() if is_known(token)}
+        elif not key.endswith("_token") or is_known(value):
+            settings[key] = value
+    return settings
 
 
 def _byte_alphabet() -> list[str]:
@@ -50,7 +92,8 @@ def _of_bytes(_: Any) -> Any:
 
 def _of_characters(tokenizer: Any) -> Any:
     """Every byte but a known ASCII character is spelled in digits. A known character's piece is its whole spelling."""
-    alphabet, known = _byte_alphabet(), {ord(char) for char in tokenizer.characters if char.isascii()}
+    alphabet = _byte_alphabet()
+    known = {ord(char) for char in tokenizer.characters if char.isascii()}
     spelled = {
         byte: _BYTE_MARK + "".join(_DIGITS[byte >> shift & 3] for shift in (6, 4, 2, 0))
         for byte in range(256)
@@ -70,7 +113,9 @@ def _of_characters(tokenizer: Any) -> Any:
 def _of_sentencepiece(tokenizer: Any) -> Any:
     """Pieces hold real spaces, so that a literal U+2581 falls back to bytes, as it does in normlab."""
     proto = tokenizer.proto
-    spec, trainer, kinds = proto.normalizer_spec, proto.trainer_spec, proto.SentencePiece
+    spec = proto.normalizer_spec
+    trainer = proto.trainer_spec
+    kinds = proto.SentencePiece
     if trainer.model_type not in (trainer.BPE, trainer.UNIGRAM) or trainer.treat_whitespace_as_suffix:
         raise InputError("transformers has no match for this sentencepiece model. Use a BPE or unigram one.")
     pieces = [(each.piece.replace(SPACE_MARK, " "), each.score, each.type) for each in proto.pieces]
@@ -80,11 +125,14 @@ def _of_sentencepiece(tokenizer: Any) -> Any:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if not tokenizer.keeps_space_mark:
         steps.append(normalizers.Replace(SPACE_MARK, " "))
-    backend.normalizer = normalizers.Sequence(steps + [normalizers.Prepend(" ")] * spec.add_dummy_prefix)
+    decoding: list[Any] = [decoders.ByteFallback(), decoders.Fuse()]
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+        decoding.append(decoders.Strip(" ", 1, 0))
+    backend.normalizer = normalizers.Sequence(steps)
     if whole := [piece for piece, _, kind in pieces if kind == kinds.USER_DEFINED]:
         backend.add_tokens([AddedToken(piece, normalized=not spec.add_dummy_prefix) for piece in whole])
-    unprefix = [decoders.Strip(" ", 1, 0)] * spec.add_dummy_prefix
-    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *unprefix])
+    backend.decoder = decoders.Sequence(decoding)
     return backend
 
 
@@ -94,7 +142,8 @@ def _bpe(pieces: list[tuple[str, float, int]], trainer: Any, normal: int) -> Any
     best_first = sorted(scores, key=lambda piece: -scores[piece])
     splits = ((piece[:cut], piece[cut:]) for piece in best_first for cut in range(len(piece) - 1, 0, -1))
     merges = [(left, right) for left, right in splits if left in scores and right in scores]
-    vocab, unknown = {piece: index for index, (piece, *_) in enumerate(pieces)}, pieces[trainer.unk_id][0]
+    vocab = {piece: index for index, (piece, *_) in enumerate(pieces)}
+    unknown = pieces[trainer.unk_id][0]
     model = models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback)
     return tokenizers.Tokenizer(model)
 

@@ -4,6 +4,7 @@ import html
 import re
 
 from normlab import __version__
+from normlab.training.lineage import Stretch, stretches_of
 from normlab.training.pretrained import Pretrained
 
 _FACTS = {
@@ -22,6 +23,7 @@ _FACTS = {
     "verdict": "The run's verdict",
     "data_sha256": "SHA-256 of the tokens",
 }
+_BY_STRETCH = ("lr", "schedule", "warmup_steps", "seed")
 
 
 def model_card(source: Pretrained, architecture: str, reason: str, has_own_code: bool, difference: float) -> str:
@@ -33,9 +35,16 @@ def model_card(source: Pretrained, architecture: str, reason: str, has_own_code:
         "Blocks, width, heads": f"{config.n_layer}, {config.d_model}, {config.n_head}",
         "Context": config.seq_len,
         "Tokenizer": f"{source.tokenizer.kind}, {source.tokenizer.vocab_size:,} entries",
-    } | {title: source.facts[key] for key, title in _FACTS.items() if source.facts.get(key) is not None}
+    }
+    stretches = stretches_of(source.facts) if source.facts.get("lineage") else []
+    for key, title in _FACTS.items():
+        is_told_by_stretch = bool(stretches) and key in _BY_STRETCH
+        if source.facts.get(key) is not None and not is_told_by_stretch:
+            rows[title] = source.facts[key]
     table = "\n".join(f"| {title} | {_cell(value)} |" for title, value in rows.items())
-    trust = ", trust_remote_code=True" * has_own_code
+    if stretches:
+        table += "\n\n" + _history(stretches)
+    trust = ", trust_remote_code=True" if has_own_code else ""
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
@@ -61,6 +70,32 @@ print(tokenizer.decode(model.generate(**tokenizer("The", return_tensors="pt"), m
 The class is `{architecture}`: {_cell(reason)}. When it was exported, its logits in transformers were within
 {difference:.1e} of the checkpoint's.
 """
+
+
+def _history(stretches: list[Stretch]) -> str:
+    lines = [
+        "It was trained in stretches, each from the one before:",
+        "",
+        f"| Steps | {' | '.join(_FACTS[key] for key in _BY_STRETCH)} |",
+        "|---|--:|---|--:|--:|",
+    ]
+    done: int | None = 0
+    for stretch in stretches:
+        first = "unknown" if done is None else f"{done + 1:,}"
+        last = "unknown" if stretch.until_step is None else f"{stretch.until_step:,}"
+        steps = f"Those of {_cell(stretch.source)}" if stretch.source else f"{first} to {last}"
+        settings = [getattr(stretch, key) for key in _BY_STRETCH]
+        cells = ["unknown" if value is None else _cell(value) for value in settings]
+        lines.append(f"| {steps} | {' | '.join(cells)} |")
+        done = 0 if stretch.weights_only else stretch.until_step
+    if any(stretch.lr is None for stretch in stretches):
+        lines += ["", "Earlier steps had other, unknown settings."]
+    if any(stretch.weights_only for stretch in stretches):
+        lines += [
+            "",
+            "Where the count starts again at 1, only the weights were taken over. Tokens seen counts from there.",
+        ]
+    return "\n".join(lines)
 
 
 def _cell(value: object) -> str:

@@ -1,19 +1,20 @@
 """An export's safetensors files, filled one at a time."""
 
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
 
 from normlab.configs.errors import InputError
 from normlab.configs.storage import Json
 from normlab.model.decoder import Decoder
-from normlab.training.hub_models import OWN_CODE_PREFIX, WEIGHTS_FILE, WEIGHTS_INDEX_FILE
+from normlab.training.hub_models import OWN_CODE_PREFIX, WEIGHTS_INDEX_FILE
 from normlab.training.pretrained import Pretrained
 from normlab.training.stock_classes import StockClass, Stored
 
@@ -41,32 +42,32 @@ def write_weights(
             stored.part_of(whole).copy_(source.weight(name, ours[name])).mul_(stored.scale).add_(stored.shift)
         return _cast(whole, dtype, their_name)
 
-    shards = list(_shards(theirs, shard_bytes // dtype.itemsize))
-    files = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
-    for file, names in zip(files if len(shards) > 1 else [WEIGHTS_FILE], shards, strict=True):
+    # Split by shapes alone, so that only one file's tensors are in memory at a time.
+    split = split_state_dict_into_shards_factory(
+        theirs,
+        get_storage_size=lambda shape: math.prod(shape) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
         save_file({name: tensor(name) for name in names}, folder / file, metadata={"format": "pt"})
-    if len(shards) > 1:
-        size = sum(torch.Size(shape).numel() for shape in theirs.values()) * dtype.itemsize
-        file_of = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        index = {"metadata": {"total_size": size}, "weight_map": file_of}
+        (folder / file).chmod(_usual_mode(folder))  # safetensors writes 0600, whatever the umask
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / WEIGHTS_INDEX_FILE).write_text(json.dumps(index, indent=1) + "\n")
+
+
+def _usual_mode(folder: Path) -> int:
+    """That of a new file there. Reading the umask would mean changing it."""
+    probe = folder / ".mode"
+    probe.touch()
+    mode = probe.stat().st_mode
+    probe.unlink()
+    return mode
 
 
 def _shapes(model: torch.nn.Module) -> Shapes:
     return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-
-
-def _shards(shapes: Shapes, elements: int) -> Iterator[list[str]]:
-    names: list[str] = []
-    held = 0
-    for name, shape in shapes.items():
-        size = torch.Size(shape).numel()
-        if names and held + size > elements:
-            yield names
-            names, held = [], 0
-        names.append(name)
-        held += size
-    yield names
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
