@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from normlab.configs.loading import load_config
         from normlab.training.runner import run
 
-        return run(load_config(args.config, args.overrides, args.deepspeed_config), launch)
+        return run(load_config(args.config, args.overrides, args.deepspeed_config, launch.world_size), launch)
 
 
 if __name__ == "__main__":

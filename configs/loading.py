@@ -1,6 +1,8 @@
 """From a file and `key=value` overrides to a checked run config."""
 
 import difflib
+import os
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -35,7 +37,10 @@ _OTHER_NAMES = {
 
 
 def load_config(
-    name: str | Path | None, overrides: Sequence[str] = (), deepspeed_config: str | None = None
+    name: str | Path | None,
+    overrides: Sequence[str] = (),
+    deepspeed_config: str | None = None,
+    world_size: int | None = None,
 ) -> RunConfig:
     """The run config at a path or under a shipped name, or the defaults, with `a.b=value` overrides."""
     path = None if name is None else find_config(name)
@@ -44,7 +49,7 @@ def load_config(
         if not Path(deepspeed_config).is_file():
             raise InputError(f"--deepspeed_config {deepspeed_config}: no such file. Check the path.")
         settings = merge(settings, {"deepspeed": read_mapping(Path(deepspeed_config))})
-    return validate(RunConfig, merge(settings, parse_overrides(overrides)))
+    return validate(RunConfig, merge(settings, parse_overrides(overrides)), {"world_size": world_size})
 
 
 def with_changes(config: RunConfig, changes: Json) -> RunConfig:
@@ -62,13 +67,13 @@ def data_config(sources: Sequence[str], flags: Json) -> DataConfig:
 
 def find_config(name: str | Path, folder: Path = Path()) -> Path:
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
-    path = folder / Path(name).expanduser()
-    if path.is_file():
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 - Path's raises on an unknown user
+    if os.path.isfile(path):  # noqa: PTH113 - Path's raises on a name that is too long
         return path
     stem = str(name).removeprefix("configs/").removesuffix(".yaml")
     if stem in shipped:
         return shipped[stem]
-    raise InputError(f"Config {name} is neither a file nor a shipped config. {suggest(stem, shipped)}")
+    raise InputError(f"Config {str(name)[:200]} is neither a file nor a shipped config. {suggest(stem, shipped)}")
 
 
 def read_settings(path: Path, children: tuple[Path, ...] = ()) -> Json:
@@ -136,9 +141,9 @@ def merge(base: Json, changes: Json) -> Json:
     return merged
 
 
-def validate(schema: type[Schema], settings: Json) -> Schema:
+def validate(schema: type[Schema], settings: Json, context: Json | None = None) -> Schema:
     try:
-        return schema.model_validate(settings)
+        return schema.model_validate(settings, context=context)
     except ValidationError as error:
         # A union fails once per member, under the same key.
         problems: dict[str, list[Any]] = {}
@@ -166,7 +171,9 @@ def _key_of(schema: type[BaseModel], problem: Any) -> str:
 
 
 def _explain(schema: type[BaseModel], key: str, problems: list[Any]) -> str:
-    problem, keys = problems[0], schema_keys(schema)
+    problem = problems[0]
+    keys = schema_keys(schema)
+    given = reprlib.repr(problem["input"])
     if problem["type"] == "extra_forbidden":
         return f"Unknown key {key}. Did you mean {_nearest_key(key, list(keys))}?"
     if problem["type"] == "missing":
@@ -174,15 +181,22 @@ def _explain(schema: type[BaseModel], key: str, problems: list[Any]) -> str:
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
         return message if isinstance(problem["input"], dict) else f"{key}: {message}"
-    if key == "model.custom_placements":
-        return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}. docs/placements.md lists a row's fields."
+    if key in ("model.custom_placements", "model.rope_scaling"):
+        page = "placements" if key == "model.custom_placements" else "config"
+        return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}. docs/{page}.md lists its fields."
     if problem["type"] == "literal_error" and len(problems) == 1:
         choices = map(str, get_args(keys[key].annotation))
-        return f"{key} cannot be {problem['input']!r}. {suggest(str(problem['input']), choices)}"
+        return f"{key} cannot be {given}. {suggest(str(problem['input']), choices)}"
     if problem["type"] == "model_type":
         return f"{key} is a section. Set one of its keys, such as {next(k for k in keys if k.startswith(key + '.'))}."
+    if limit := next((found["ctx"]["le"] for found in problems if found["type"] == "less_than_equal"), None):
+        return f"{key} cannot be {given}: the limit is {spelled_limit(limit)}. Lower it."
     wanted = ", or ".join(dict.fromkeys(found["msg"].removeprefix("Input ").split(", ")[0] for found in problems))
-    return f"{key} cannot be {problem['input']!r}: it {wanted[0].lower()}{wanted[1:]}."
+    return f"{key} cannot be {given}: it {wanted[0].lower()}{wanted[1:]}."
+
+
+def spelled_limit(limit: float) -> str:
+    return f"{int(limit):,}" if limit < 1e9 else f"{limit:.2g}".replace("+", "")
 
 
 def _nearest_key(key: str, keys: list[str]) -> str:

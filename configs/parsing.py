@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any, ClassVar
 
+import hjson
 import yaml
 
 from normlab.configs.errors import InputError
@@ -13,6 +15,7 @@ from normlab.configs.storage import Json
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # aliases can unfold a short file into billions of values
+_JSON_COMMENT = re.compile(r"(^|[\s,{\[])(//|/\*)")
 
 
 class _Loader(yaml.SafeLoader):
@@ -73,16 +76,36 @@ def read_mapping(path: Path) -> Json:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
-    try:
-        # JSON may be indented with tabs, which YAML forbids. Everywhere else JSON is YAML.
-        json.loads(text)
-        text = text.replace("\t", " ")
-    except (ValueError, RecursionError):
-        pass
-    content = parse_value(text, str(path))
-    if not isinstance(content, dict | None):
+    content = parse_value(_json_as_yaml(text, path), str(path))
+    if content is None:
+        raise InputError(f"{path} is empty. Give it settings such as `model: {{placement: pre}}`, or `{{}}` for none.")
+    if not isinstance(content, dict):
         raise InputError(f"{path} must hold `key: value` settings, such as `model: {{placement: pre}}`.")
-    return {str(key): value for key, value in (content or {}).items()}
+    return {str(key): value for key, value in content.items()}
+
+
+def _json_as_yaml(text: str, path: Path) -> str:
+    """JSON is YAML but for tabs, and for the comments that DeepSpeed's parser allows. Other text is left as it is."""
+    try:
+        json.loads(text)
+        return text.replace("\t", " ")
+    except (ValueError, RecursionError):
+        if path.suffix in (".yaml", ".yml") or not (_JSON_COMMENT.search(text) or "\t" in text):
+            return text
+
+    def once_each(pairs: list[tuple[str, Any]]) -> Json:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise InputError(f"{path}: {repeated[0]} is set twice. Remove one.")
+        return dict(pairs)
+
+    try:
+        return json.dumps(hjson.loads(text, object_pairs_hook=once_each), ensure_ascii=False)
+    except hjson.HjsonDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: {error.msg}. Mend the JSON.") from None
+    except (ValueError, IndexError, OverflowError):
+        raise InputError(f"{path} is cut short, or holds a number that is too large. Mend the JSON.") from None
+    except RecursionError:
+        raise _too_nested(str(path)) from None
 
 
 def _too_nested(where: str) -> InputError:

@@ -21,8 +21,8 @@ class Power:
     exponent: float = 0.0
 
     def __post_init__(self) -> None:
-        if not self.factor > 0:
-            raise ValueError("The factor of a placement's scale must be above 0.")
+        if not (1e-4 <= self.factor <= 1e4 and abs(self.exponent) <= 4):  # any scale then fits fp32
+            raise ValueError("A placement's scale takes a factor from 1e-4 to 1e4, and an exponent from -4 to 4.")
 
     def at(self, depth: int) -> float:
         return (self.factor * depth) ** self.exponent

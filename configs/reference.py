@@ -5,23 +5,33 @@ import sys
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from normlab.configs.loading import schema_keys
-from normlab.configs.schema import RunConfig, Section
+from pydantic import TypeAdapter
+from pydantic.fields import FieldInfo
+
+from normlab.configs.loading import schema_keys, spelled_limit
+from normlab.configs.schema import MAX_COUNT, MAX_NUMBER, RunConfig, Section
 
 HEADING = "## Keys\n"
 
 
 def with_key_table(page: str) -> str:
     """`page`, with everything from its Keys heading on written anew."""
-    lines = ["", "| Key | Default | Meaning |", "|---|---|---|"]
+    lines = ["", "| Key | Default | At most | Meaning |", "|---|---|--:|---|"]
     for key, field in schema_keys(RunConfig).items():
         default = field.get_default(call_default_factory=True)
         if not isinstance(default, Section):
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             meaning = f"{field.description}" + (f" One of {', '.join(f'`{c}`' for c in choices)}." if choices else "")
             meaning = meaning.replace("|", "\\|")
-            lines.append(f"| `{key}` | `{json.dumps(default).strip(chr(34))}` | {meaning} |")
+            lines.append(f"| `{key}` | `{json.dumps(default).strip(chr(34))}` | {_limit(field)} | {meaning} |")
     return page.partition(HEADING)[0] + HEADING + "\n".join(lines) + "\n"
+
+
+def _limit(field: FieldInfo) -> str:
+    """Empty where the general limits hold."""
+    schema = TypeAdapter(field.rebuild_annotation()).json_schema()
+    limits = [each.get("maximum", each.get("le")) for each in schema.get("anyOf", [schema])]
+    return "".join(spelled_limit(limit) for limit in limits if limit not in (None, MAX_COUNT, MAX_NUMBER))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,17 @@
 """Every key of a run config, with its type, default and meaning."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
+from normlab.configs import deepspeed_section
 from normlab.configs.errors import suggest
 from normlab.configs.placements import PLACEMENTS, Placement
+
+OWNED_DEEPSPEED_KEYS = deepspeed_section.OWNED_DEEPSPEED_KEYS
+MAX_COUNT = 10**18  # of a whole number without a limit of its own
+MAX_NUMBER = 1e30  # of any other number, so that it fits fp32
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -14,13 +20,26 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
+def _usable_as_a_path(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it holds a NUL character. Remove it.")
+    try:
+        Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{text} names no user's home folder. Write the path in full.") from None
+    return text
+
+
 _Number = BeforeValidator(_refuse_bool)
-Count = Annotated[int, _Number, Field(ge=0)]
-Size = Annotated[int, _Number, Field(gt=0)]
-Positive = Annotated[float, _Number, Field(gt=0)]
-NonNegative = Annotated[float, _Number, Field(ge=0)]
+Count = Annotated[int, _Number, Field(ge=0, le=MAX_COUNT)]
+Size = Annotated[int, _Number, Field(gt=0, le=MAX_COUNT)]
+Depth = Annotated[int, _Number, Field(gt=0, le=10_000)]
+Width = Annotated[int, _Number, Field(gt=0, le=2**20)]
+Length = Annotated[int, _Number, Field(gt=0, le=2**24)]
+Positive = Annotated[float, _Number, Field(gt=0, le=MAX_NUMBER)]
+NonNegative = Annotated[float, _Number, Field(ge=0, le=MAX_NUMBER)]
 Fraction = Annotated[float, _Number, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_usable_as_a_path)]
 
 
 class Section(BaseModel):
@@ -43,7 +62,13 @@ class RopeScaling(Section):
     factor: Positive
     low_freq_factor: Positive
     high_freq_factor: Positive
-    original_max_position_embeddings: Size
+    original_max_position_embeddings: Length
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("model.rope_scaling needs a high_freq_factor above its low_freq_factor.")
+        return self
 
 
 class ModelConfig(Section):
@@ -55,17 +80,17 @@ class ModelConfig(Section):
     """`mix`: the share of the blocks, rounded down, that are Post-LN."""
     norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
     """The kind of every norm."""
-    n_layer: Size = 12
+    n_layer: Depth = 12
     """Blocks."""
-    n_head: Size = 4
+    n_head: Width = 4
     """Query heads."""
-    n_kv_head: Size | None = None
+    n_kv_head: Width | None = None
     """Key and value heads; fewer than `n_head` gives grouped-query attention. null: `n_head`."""
-    d_model: Size = 64
+    d_model: Width = 64
     """Width of the residual stream."""
-    seq_len: Size = 64
+    seq_len: Length = 64
     """Context, in tokens."""
-    d_ff: Size | None = None
+    d_ff: Width | None = None
     """Hidden width of the MLP. null: 4 × `d_model`; for `swiglu` two thirds of that, rounded up to a multiple of 16."""
     norm_eps: Positive = 1e-5
     """ε of every norm."""
@@ -99,13 +124,14 @@ class ModelConfig(Section):
     """Start each branch's output matrix at zero."""
     mup: bool = False
     """muP with depth scaling (CompleteP), so that a rate tuned at the base size holds at others."""
-    mup_base_width: Size = 64
+    mup_base_width: Width = 64
     """The `d_model` at which muP scales nothing."""
-    mup_base_depth: Size | None = 12
+    mup_base_depth: Depth | None = 12
     """The `n_layer` at which muP scales nothing. null: it scales by width alone."""
 
     @property
     def layouts(self) -> dict[str, Placement]:
+        """A config's own row wins, so that its runs stay what they were when a built-in row takes the name."""
         return PLACEMENTS | self.custom_placements
 
     @property
@@ -114,9 +140,11 @@ class ModelConfig(Section):
 
     @property
     def block_layouts(self) -> list[Placement]:
-        early = self.layout.early_blocks
-        count = int(self.n_layer * self.mix_fraction + 1e-9) if early else 0
-        return [self.layouts[early] if early and index < count else self.layout for index in range(self.n_layer)]
+        layout = self.layout
+        if not layout.early_blocks:
+            return [layout] * self.n_layer
+        count = int(self.n_layer * self.mix_fraction + 1e-9)
+        return [self.layouts[layout.early_blocks]] * count + [layout] * (self.n_layer - count)
 
     @property
     def init_scheme(self) -> str:
@@ -158,11 +186,9 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if taken := self.custom_placements.keys() & PLACEMENTS.keys():
-            raise ValueError(f"model.custom_placements cannot redefine {min(taken)}. Give the row another name.")
         for name in (self.placement, *(row.early_blocks for row in self.custom_placements.values())):
             if name is not None and name not in self.layouts:
-                raise ValueError(f"model.placement cannot be {name!r}. {suggest(name, self.layouts)}")
+                raise ValueError(f"model.placement cannot be {name[:80]!r}. {suggest(name, self.layouts)}")
         if self.zero_init_outputs and (harm := _harm_of_zero_outputs(self.block_layouts)):
             raise ValueError(f"model.zero_init_outputs makes no sense with {self.placement}: {harm}. Turn it off.")
         if self.mup and self.mup_base_depth and (self.layout.skip_scale.exponent or self.layout.init_scale.exponent):
@@ -185,8 +211,8 @@ class DataConfig(Section):
     weights: list[Positive] | None = None
     """Each source's share of the batches. null: by size."""
     tokenizer: Text = "bpe"
-    """`bpe`, `char`, `byte`, a sentencepiece model, a tokenizer.json, a folder with one, or `hf://ORG/NAME`."""
-    vocab_size: Annotated[int, _Number, Field(ge=300)] = 2048
+    """`bpe`, `char`, `byte`, a sentencepiece model, a tokenizer.json, a folder with one, or a Hub model's name."""
+    vocab_size: Annotated[int, _Number, Field(ge=300, le=2**22)] = 2048
     """Entries of a `bpe` tokenizer, its 256 bytes included."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of the text kept for validation."""
@@ -194,7 +220,7 @@ class DataConfig(Section):
     """The field of a record that holds the text. null: found by its name."""
     encoding: Text | None = None
     """The files' encoding. null: UTF-8, or what a byte order mark says."""
-    separator: Text | None = None
+    separator: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
     """What stands between the documents of a text file, such as `<|endoftext|>`. null: a file is one document."""
     token_dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
     """The integers in token files without a header. null: found from the files, where only one kind can be right."""
@@ -239,7 +265,7 @@ class OptimConfig(Section):
     """Muon's Newton-Schulz iterations."""
     weight_decay: NonNegative | None = None
     """On matrices only. L2 for `adam` and `sgd`, else decoupled. null: 0.1 for `adamw` and `muon`, else 0."""
-    clip: NonNegative | None = 1.0
+    clip: Annotated[float, _Number, Field(ge=0)] | None = 1.0
     """Largest global gradient norm. 0 or null: no clipping."""
     z_loss: NonNegative = 0.0
     """Weight of log²Z, the squared log of the softmax's sum; 1e-4 is usual. The logged loss leaves it out."""
@@ -271,9 +297,9 @@ class ScheduleConfig(Section):
 class TrainConfig(Section):
     steps: Size = 300
     """Optimizer steps."""
-    batch_size: Size = 16
+    batch_size: Length = 16
     """Sequences per optimizer step, over all ranks."""
-    micro_batch_size: Size | None = None
+    micro_batch_size: Length | None = None
     """Sequences per rank and forward pass. null: as many as make at most 16,384 tokens."""
     seed: Annotated[int, _Number, Field(ge=0, lt=2**63)] = 0
     """Sets the initial weights, the order of the batches and the dropout."""
@@ -281,7 +307,7 @@ class TrainConfig(Section):
     """What ZeRO shards: 1 the optimizer, 2 also the gradients, 3 also the weights."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type of the matrix products. Weights, accumulation, norms and RoPE stay in fp32."""
-    loss_scale: Annotated[float, _Number, Field(ge=1)] = 65536.0
+    loss_scale: Annotated[float, _Number, Field(ge=1, le=2**64)] = 65536.0
     """`fp16`: the first loss scale."""
     tf32: bool = True
     """On a GPU, let fp32 matrix products round their inputs to TF32."""
@@ -291,7 +317,7 @@ class TrainConfig(Section):
     """`torch.compile` on each block."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
-    threads: Literal["auto"] | Size = "auto"
+    threads: Literal["auto"] | Annotated[int, _Number, Field(gt=0, le=1024)] = "auto"
     """CPU threads per rank."""
     eval_every: Count = 500
     """Steps between evaluations. The last step is always evaluated. 0: only the last."""
@@ -316,7 +342,7 @@ class MonitorConfig(Section):
     """Each of this many steps is monitored at the start, and after an alarm."""
     profile_steps: list[Size] = Field(default_factory=list)
     """Steps of which each rank writes a profiler trace into `profile/`, for Perfetto."""
-    sample_tokens: Count = 32
+    sample_tokens: Annotated[int, _Number, Field(ge=0, le=2**16)] = 32
     """Length of the text sample that goes to TensorBoard with each evaluation. 0: none."""
 
 
@@ -325,25 +351,6 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. The last step is always saved. 0: only the last."""
     keep: Size = 2
     """How many of the newest checkpoints stay. The last healthy one before a spike or a divergence stays too."""
-
-
-# DeepSpeed's keys for what normlab does itself, and the normlab key to use.
-OWNED_DEEPSPEED_KEYS = {
-    "optimizer": "optim",
-    "scheduler": "schedule",
-    "train_batch_size": "train.batch_size",
-    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
-    "gradient_accumulation_steps": "train.batch_size and train.micro_batch_size",
-    "managed_gradient_accumulation": "train.batch_size and train.micro_batch_size",
-    "gradient_clipping": "optim.clip",
-    "fp16": "train.precision",
-    "bf16": "train.precision",
-    "bfloat16": "train.precision",
-    "amp": "train.precision",
-    "torch_autocast": "train.precision",
-    "data_types": "train.precision",
-    "activation_checkpointing": "train.activation_checkpointing",
-}
 
 
 class RunConfig(Section):
@@ -364,32 +371,32 @@ class RunConfig(Section):
         """The ZeRO stage that the user chose, in either of its two places."""
         if self.train.zero_stage != "auto":
             return self.train.zero_stage
-        return self.deepspeed.get("zero_optimization", {}).get("stage")
+        return deepspeed_section.value_at(self.deepspeed, "zero_optimization.stage")
+
+    @property
+    def requested_precision(self) -> str | None:
+        """The precision that the user chose, in either of its two places."""
+        if self.train.precision != "auto":
+            return self.train.precision
+        return deepspeed_section.chosen_precision(self.deepspeed)
 
     def offloads(self, what: Literal["param", "optimizer"]) -> bool:
         """Whether the DeepSpeed config moves the weights, or the optimizer, off the device."""
-        zero = self.deepspeed.get("zero_optimization", {})
-        section = zero.get(f"offload_{what}")
         older_key = "cpu_offload_param" if what == "param" else "cpu_offload"
-        return zero.get(older_key) is True or (isinstance(section, dict) and section.get("device") in ("cpu", "nvme"))
+        device = deepspeed_section.value_at(self.deepspeed, f"zero_optimization.offload_{what}.device")
+        return device == "cpu" or deepspeed_section.value_at(self.deepspeed, f"zero_optimization.{older_key}") is True
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self, info: ValidationInfo) -> Self:
         if self.schedule.min_lr > self.optim.lr:
             raise ValueError(f"schedule.min_lr ({self.schedule.min_lr}) must not exceed optim.lr ({self.optim.lr}).")
         if self.model.mup and self.optim.name == "sgd":
             raise ValueError("model.mup has rules for the Adam family and Muon, not for sgd. Change one of them.")
         if self.train.start_from and self.train.weights_from:
             raise ValueError("train.start_from and train.weights_from both name a start. Set one of them to null.")
-        for key, ours in OWNED_DEEPSPEED_KEYS.items():
-            if key in self.deepspeed:
-                raise ValueError(f"The DeepSpeed config may not set {key}: normlab owns it. Remove it and use {ours}.")
-        zero = self.deepspeed.get("zero_optimization", {})
-        if not isinstance(zero, dict) or zero.get("stage", 0) not in (0, 1, 2, 3):
-            raise ValueError("deepspeed.zero_optimization must be a mapping, and its stage 0, 1, 2 or 3.")
-        if zero.get("stage", self.requested_stage) != self.requested_stage:
-            raise ValueError(
-                f"train.zero_stage is {self.train.zero_stage}, but the DeepSpeed config sets stage {zero['stage']}. "
-                "Remove one of them."
-            )
+        context = info.context or {}
+        if context.get("is_stored"):  # a run that was made must open, even where it could not be made again
+            return self
+        if conflicts := deepspeed_section.conflict_message(self, context.get("world_size")):
+            raise ValueError(conflicts)
         return self

@@ -1,23 +1,22 @@
-"""TensorBoard's mirror of metrics.jsonl."""
+"""TensorBoard's mirror of metrics.jsonl. It is written anew at each start, so no damage to it can stop a run."""
 
 import math
-import os
-import struct
 import textwrap
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
-from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import summary as summaries
 
 from normlab.configs.loading import flatten
+from normlab.configs.ownership import OutputFolder
 from normlab.configs.schema import RunConfig
 from normlab.configs.storage import Json
+from normlab.training.event_file import EventFile
 from normlab.training.history import History
+from normlab.training.run_folder import RunFolder
 
 _TAGS = {
     "loss": "train/loss",
@@ -30,18 +29,12 @@ _TAGS = {
 
 
 class Board:
-    def __init__(self, folder: Path, config: RunConfig, last_step: int) -> None:
-        """Opens the board after `last_step`, dropping what a killed run wrote beyond it."""
-        old_files = list(folder.glob("events.out.tfevents.*"))
-        for path in old_files:
-            os.truncate(path, _bytes_up_to(path, last_step) if last_step else 0)
-        # purge_step tells a TensorBoard that is already running to forget those steps too.
-        self.writer: Any = SummaryWriter(str(folder), purge_step=last_step + 1 if old_files else None, flush_secs=10)
-        self.events = cast(Any, self.writer.file_writer)
-        if not last_step:
-            settings = flatten(config.model_dump(mode="json", exclude={"out_dir"}))
-            plain = {key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()}
-            self.events.add_summary(hparams_pb(plain, trial_id=config.out_dir))
+    def __init__(self, folder: Path, config: RunConfig, last_step: int = 0, output: OutputFolder | None = None) -> None:
+        """Starts empty; the caller adds the rows up to `last_step` again."""
+        self.events = EventFile(output or RunFolder(folder.parent).output, folder.name)
+        settings = flatten(config.model_dump(mode="json", exclude={"out_dir"}))
+        plain = {key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()}
+        self.events.add(hparams_pb(plain, trial_id=config.out_dir))
 
     def add(self, row: Json) -> None:
         scalars = {tag: row[key] for key, tag in _TAGS.items() if key in row}
@@ -50,25 +43,26 @@ class Board:
             scalars |= {f"{name}/layer_{layer:02d}": value for layer, value in enumerate(by_layer)}
         if measures and row["step"] == 1:
             charts = {name: ["Multiline", [rf"^{name}/layer_\d+$"]] for name in measures}
-            self.writer.add_custom_scalars({"All layers": charts})
+            self.events.add(summaries.custom_scalars({"All layers": charts}))
         # One event for the step: add_scalar would cost more than the rest of the logging together.
         values = [Summary.Value(tag=tag, simple_value=math.nan if v is None else v) for tag, v in scalars.items()]
-        self.events.add_summary(Summary(value=values), row["step"])
+        self.events.add(Summary(value=values), row["step"])
         if "sample" in row:  # indented, so that Markdown leaves it as text
-            self.writer.add_text("sample", textwrap.indent(row["sample"], "    ", lambda _: True), row["step"])
+            sample = textwrap.indent(row["sample"], "    ", lambda _: True)
+            self.events.add(summaries.text("sample", sample), row["step"])
 
     def add_heatmaps(self, history: History) -> None:
         for name in ("grad_norm", "residual_rms"):
             values = history.layers(name)
             if (values > 0).any():
                 picture = _heatmap(values, history.monitored_steps)
-                self.writer.add_image(f"heatmap/{name}", picture, len(history), dataformats="HWC")
+                self.events.add(summaries.image(f"heatmap/{name}", picture, dataformats="HWC"), len(history))
 
     def flush(self) -> None:
-        self.writer.flush()
+        self.events.flush()
 
     def close(self) -> None:
-        self.writer.close()
+        self.events.close()
 
 
 def _heatmap(values: np.ndarray, steps: list[int]) -> np.ndarray:
@@ -81,16 +75,3 @@ def _heatmap(values: np.ndarray, steps: list[int]) -> np.ndarray:
     draw.text((2, 2), f"log scale, {low:.3g} (dark) to {high:.3g} (yellow); block 0 at the bottom", "black")
     draw.text((2, 258), f"a column per monitored step, from {steps[0]} to {steps[-1]}", "black")
     return np.asarray(picture)
-
-
-def _bytes_up_to(path: Path, last_step: int) -> int:
-    """Where an event file's first later or half-written record starts. A record: length, checksum, event, checksum."""
-    kept = 0
-    with path.open("rb") as file:
-        while len(header := file.read(12)) == 12:
-            (length,) = struct.unpack("<Q", header[:8])
-            body = file.read(length + 4)
-            if len(body) < length + 4 or Event.FromString(body[:-4]).step > last_step:
-                break
-            kept = file.tell()
-    return kept

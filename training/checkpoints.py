@@ -2,10 +2,12 @@
 
 import dataclasses
 import errno
+import itertools
 import logging
 import math
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,26 +20,33 @@ from torch import Tensor
 from normlab.configs.errors import InputError, Interruption
 from normlab.configs.storage import Json, file_sha256, read_json, sync, write_json
 from normlab.training.engine import Engine
+from normlab.training.fingerprint import stored_fingerprint
 from normlab.training.group import Group
 from normlab.training.guard import Guard
 from normlab.training.optimizers import moments_of
 from normlab.training.run_folder import RunFolder
-from normlab.training.shards import Shard, assemble
+from normlab.training.shards import Shard, assemble, check_shards
 from normlab.training.stored_tensors import FORMAT_VERSION, Checkpoint, find_damage, write_index
 
 log = logging.getLogger(__name__)
 
 FILE_ELEMENTS = 1 << 27  # 512 MiB: what a rank holds at once while saving
+DRAFT_PREFIX = ".unfinished"
+_OWN_FILE = re.compile(r"checkpoint\.json|(model|optimizer)-\d{5}\.safetensors")
 
 
 def save_checkpoint(engine: Engine, guard: Guard, folder: RunFolder, step: int, troubles: list[int]) -> None:
     """Called on every rank. The folder gets its name last, so a kill at any moment leaves only whole checkpoints."""
     group, final = engine.group, folder.checkpoint_path(step)
-    draft = final.with_name(".unfinished")
+    # A new name each time: NFS may resolve a used one to the checkpoint that it became.
+    draft = final.with_name(f"{DRAFT_PREFIX}-{group.gather(secrets.randbits(62))[0]:x}")
+    check_shards(engine.shards, engine.model, group)
+    fingerprint = engine.fingerprint()
     files = list(_plan_files(engine))
     with _all_or_none(group, draft):
         if group.is_main:
-            shutil.rmtree(draft, ignore_errors=True)
+            for left_by_a_kill in final.parent.glob(f"{DRAFT_PREFIX}*"):
+                shutil.rmtree(left_by_a_kill, ignore_errors=True)
             draft.mkdir(parents=True)
 
     for first in range(0, len(files), group.world_size):
@@ -54,12 +63,21 @@ def save_checkpoint(engine: Engine, guard: Guard, folder: RunFolder, step: int, 
     with _all_or_none(group, draft):
         if group.is_main:
             entries = {name: {"sha256": _take_digest(draft / name), "tensors": list(held)} for name, held in files}
-            write_index(draft, {"step": step, "guard": dataclasses.asdict(guard), "files": entries})
+            index = {"step": step, "guard": dataclasses.asdict(guard), "files": entries}
+            write_index(draft, index | {"fingerprint": fingerprint and dataclasses.asdict(fingerprint)})
             sync(draft)
             draft.rename(final)
             sync(final.parent)
             for old in _obsolete(folder.checkpoint_steps(), engine.config.checkpoint.keep, troubles):
-                shutil.rmtree(folder.checkpoint_path(old).rename(draft))
+                _delete(folder.checkpoint_path(old), draft.with_name(f"{draft.name}-{old}"))
+
+
+def _delete(checkpoint: Path, meanwhile: Path) -> None:
+    """Under another name, so that a kill leaves no part of a checkpoint."""
+    if foreign := [path.name for path in checkpoint.iterdir() if not _OWN_FILE.fullmatch(path.name)]:
+        log.warning(f"{checkpoint} is kept past checkpoint.keep, since normlab did not write its {foreign[0]}.")
+    elif not checkpoint.is_symlink():
+        shutil.rmtree(checkpoint.rename(meanwhile))
 
 
 @contextmanager
@@ -118,6 +136,7 @@ def _whole(engine: Engine, shard: Shard, moment: str | None, owner: int) -> Tens
 
 def _write(path: Path, tensors: Json) -> None:
     save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, which the new folder has
     sync(path)
     write_json(path.with_suffix(".sha256"), {"sha256": file_sha256(path)}, FORMAT_VERSION)
 
@@ -138,10 +157,10 @@ def newest_whole_checkpoint(folder: RunFolder, group: Group) -> Checkpoint | Non
             "Restore one, or delete them to start from step 1."
         )
     for path in (folder.checkpoint_path(step) for step in steps if whole and step > whole):
-        log.warning(f"{path} is damaged, and is kept as {path.name}.damaged. Falling back to step {whole}.")
         if group.is_main:
-            shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
-            path.rename(path.with_suffix(".damaged"))
+            names = (path.with_suffix(f".damaged{number or ''}") for number in itertools.count())
+            aside = path.rename(next(name for name in names if not name.exists()))
+            log.warning(f"{path} is damaged, and is kept as {aside.name}. Falling back to step {whole}.")
     return Checkpoint(folder.checkpoint_path(whole)) if whole else None
 
 
@@ -151,7 +170,12 @@ def is_whole(path: Path, group: Group) -> bool:
 
 
 def restore_optimizer(engine: Engine, checkpoint: Checkpoint) -> Guard:
-    """The weights come in when the engine is built; this adds the rest."""
+    """The weights come in when the engine is built; this checks them, and adds the rest."""
+    known = {shard.name for shard in engine.shards}
+    if surplus := sorted(set(checkpoint.weight_names) - known):
+        raise InputError(f"{checkpoint.path} has {surplus[0]}, which the model lacks. Use the config that made it.")
+    if fingerprint := stored_fingerprint(checkpoint.index):
+        engine.check(fingerprint, checkpoint.path)
     guard = Guard(**checkpoint.index["guard"])
     for shard in engine.shards:
         for moment in moments_of(engine.config.optim, shard.name, shard.shape) if shard.size else ():

@@ -1,10 +1,13 @@
 """The config that DeepSpeed gets."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ValidationError
 
+from normlab.configs.deepspeed_section import passed_on
 from normlab.configs.errors import InputError
 from normlab.configs.loading import merge
 from normlab.configs.schema import RunConfig
@@ -21,7 +24,7 @@ def build_deepspeed_config(config: RunConfig, setup: Setup, micro_batch_size: in
     zero: Json = {"stage": setup.zero_stage, "overlap_comm": setup.device.type == "cuda"}
     if setup.zero_stage:
         zero["reduce_bucket_size"] = min(params, BUCKET_ELEMENTS)  # the default is a 2 GB buffer
-    if setup.zero_stage in (1, 2) and "offload_optimizer" not in config.deepspeed.get("zero_optimization", {}):
+    if setup.zero_stage in (1, 2) and not config.offloads("optimizer"):
         zero["compute_grad_norm"] = False  # normlab has it already
     generated = {
         "train_batch_size": config.train.batch_size,
@@ -31,24 +34,37 @@ def build_deepspeed_config(config: RunConfig, setup: Setup, micro_batch_size: in
         "zero_force_ds_cpu_optimizer": False,
         "timers": {"throughput": {"enabled": False}},  # it syncs the device on every micro-batch
     }
-    merged = merge(generated, config.deepspeed)
-    if config.deepspeed:
-        _check(merged, config.deepspeed)
+    given = passed_on(config.deepspeed)
+    merged = merge(generated, given)
+    if given:
+        _check(merged, given)
     return merged
+
+
+@contextmanager
+def explaining_refusals(config: RunConfig) -> Iterator[None]:
+    """DeepSpeed rejects a config by assertions and errors of many kinds, some only as it builds its engine."""
+    from deepspeed.runtime.config import DeepSpeedConfigError
+
+    try:
+        yield
+    except (AssertionError, DeepSpeedConfigError, NotImplementedError, TypeError, ValueError) as error:
+        if not config.deepspeed:
+            raise
+        raise InputError(f"DeepSpeed refuses its config: {_problems(error)}. Mend the DeepSpeed config.") from None
+
+
+def _problems(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    return " ".join(str(error).split()).rstrip(".")
 
 
 def _check(merged: Json, given: Json) -> None:
     from deepspeed.runtime.config import DeepSpeedConfig
 
     watched = _Watched(merged)
-    try:
-        DeepSpeedConfig(watched)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"]))
-        raise InputError(f"DeepSpeed refuses {where}: {problem['msg']}. Mend the DeepSpeed config.") from None
-    except (AssertionError, ValueError, TypeError) as error:
-        raise InputError(f"DeepSpeed refuses its config: {error}") from None
+    DeepSpeedConfig(watched)
     for key in given.keys() - watched.asked:
         log.warning(f"DeepSpeed does not know the key {key}, and ignores it.")
 

@@ -16,7 +16,8 @@ from normlab.data.tokenizer import Tokenizer
 from normlab.model.decoder import Block, Decoder
 from normlab.model.sampling import Sampling, sample
 from normlab.training.costs import count_parameters
-from normlab.training.deepspeed_config import build_deepspeed_config
+from normlab.training.deepspeed_config import build_deepspeed_config, explaining_refusals
+from normlab.training.fingerprint import Fingerprint
 from normlab.training.flash_attention import use_flash_attn_if_wanted
 from normlab.training.group import Group
 from normlab.training.hardware import DTYPES, choose_setup, is_native
@@ -24,7 +25,7 @@ from normlab.training.memory import keep_freed_memory
 from normlab.training.muon import Muon
 from normlab.training.objective import Objective
 from normlab.training.optimizers import build_optimizer, is_left_to_muon
-from normlab.training.shards import Shard, find_shards, local_squares, stage3_range
+from normlab.training.shards import Shard, check_shards, find_shards, local_squares, stage3_range
 
 WeightSource = Callable[[str, tuple[int, ...]], Tensor]  # a whole tensor, by name and shape
 
@@ -46,7 +47,8 @@ class Engine:
             torch.set_float32_matmul_precision("high" if config.train.tf32 else "highest")
         else:
             keep_freed_memory(4 * micro_batch_size * config.model.seq_len * config.model.d_model * config.model.n_layer)
-        settings = build_deepspeed_config(config, setup, micro_batch_size, self.params)
+        with explaining_refusals(config):
+            settings = build_deepspeed_config(config, setup, micro_batch_size, self.params)
 
         # zero.Init shards each layer as it is made, so no rank ever holds the whole model.
         sharded = setup.zero_stage == 3
@@ -67,10 +69,12 @@ class Engine:
         objective = Objective(self.model, DTYPES[setup.precision], config.optim.z_loss, end_id)
         if setup.compile:
             objective.score = torch.compile(objective.score, dynamic=False)
-        self.deepspeed, *_ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=settings)
+        with explaining_refusals(config):
+            self.deepspeed, *_ = deepspeed.initialize(model=objective, optimizer=self.optimizer, config=settings)
         if group.world_size == 1 and setup.zero_stage == 0:
             self.deepspeed.enable_backward_allreduce = False  # it would copy every gradient twice, for nothing
         self.shards = find_shards(self.model, self.deepspeed.optimizer, setup.zero_stage, group)
+        check_shards(self.shards, self.model, group)
         matrices = [shard for shard in self.shards if is_left_to_muon(config.optim, shard.name, shard.shape)]
         is_narrow = setup.precision != "fp32" and is_native("bf16", group.device)
         momentum, dtype = partial(self.moment, name="momentum_buffer"), DTYPES["bf16" if is_narrow else "fp32"]
@@ -84,6 +88,7 @@ class Engine:
                 start, size = stage3_range(parameter, self.group.rank)
                 parameter.ds_tensor.zero_()  # the padding counts in DeepSpeed's overflow check
                 parameter.ds_tensor[:size] = weights(name, tuple(parameter.ds_shape)).view(-1)[start : start + size]
+                parameter.ds_secondary_tensor = None  # ZeRO++'s second copy still has the constructor's values
             else:
                 parameter.copy_(weights(name, tuple(parameter.shape)))
 
@@ -140,6 +145,14 @@ class Engine:
         with torch.no_grad(), uncompiled:
             yield
         self.deepspeed.train()
+
+    def fingerprint(self) -> Fingerprint | None:
+        with self.inference(eager=True):
+            return Fingerprint.take(self.model, partial(self.deepspeed, in_fp32=True))
+
+    def check(self, fingerprint: Fingerprint, source: object) -> None:
+        with self.inference(eager=True):
+            fingerprint.check(self.model, source, partial(self.deepspeed, in_fp32=True))
 
     def continue_tokens(self, prompt: list[int], count: int) -> list[int]:
         def next_logits(tokens: list[int]) -> Tensor:

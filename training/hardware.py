@@ -46,7 +46,7 @@ def is_native(precision: str, device: torch.device) -> bool:
 
 
 def choose_precision(config: RunConfig, device: torch.device) -> str:
-    precision = config.train.precision
+    precision = config.requested_precision or "auto"
     if precision == "auto" and device.type == "cuda":
         return "bf16" if is_native("bf16", device) else "fp16"
     if precision == "auto":
@@ -58,10 +58,17 @@ def choose_precision(config: RunConfig, device: torch.device) -> str:
 
 def choose_setup(config: RunConfig, device: torch.device, params: int, world_size: int, host_ranks: int) -> Setup:
     train, on_gpu, precision = config.train, device.type == "cuda", choose_precision(config, device)
+    memory = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total // host_ranks
     stage = config.requested_stage
     if stage is None:
-        memory = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total // host_ranks
         stage = lowest_stage_that_fits(config, params, world_size, memory, on_gpu)
+    # Half of the state is weights and gradients, which every optimizer needs.
+    needed = state_bytes(params, stage, world_size)
+    if needed / 2 > memory and not (on_gpu and config.offloads("optimizer")):
+        raise InputError(
+            f"{params:,} parameters need {needed / 1e9:,.0f} GB a rank under ZeRO {stage}, and there are "
+            f"{memory / 1e9:,.0f}. Use more ranks, a higher train.zero_stage or a smaller model; see `normlab plan`."
+        )
 
     # A compiled block keeps its gathered weights for the backward pass, which undoes ZeRO 3.
     compiled = on_gpu and stage < 3 if train.compile == "auto" else bool(train.compile)
@@ -83,11 +90,10 @@ def state_bytes(params: int, stage: int, world_size: int) -> float:
 
 def lowest_stage_that_fits(config: RunConfig, params: int, world_size: int, memory: int, on_gpu: bool) -> int:
     """Lower stages exchange less, so take the first that leaves half of the memory to activations."""
-    zero = config.deepspeed.get("zero_optimization", {})
-    if "offload_param" in zero:
+    if config.offloads("param"):
         return 3
     if world_size == 1:
-        return 2 if "offload_optimizer" in zero else 0
+        return 2 if config.offloads("optimizer") else 0
     # Stage 0 exchanges gradients only after the backward pass; on GPUs the others overlap the two.
-    stages = range(1 if on_gpu or "offload_optimizer" in zero else 0, 3)
+    stages = range(1 if on_gpu or config.offloads("optimizer") else 0, 3)
     return next((stage for stage in stages if state_bytes(params, stage, world_size) <= memory / 2), 3)

@@ -26,8 +26,8 @@ from normlab.training.pruning import is_hopeless
 from normlab.training.recorder import Past, Recorder
 from normlab.training.step import Stepper
 from normlab.training.stopping import StopRequest
-from normlab.training.stored_tensors import find_checkpoint
-from normlab.training.verdict import find_troubles
+from normlab.training.stored_tensors import find_checkpoint, warn_if_scrambled
+from normlab.training.verdict import LEVEL_STEPS, find_troubles
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def train(job: Job, group: Group, stop: StopRequest) -> Json:
     with stop.listening(), Recorder(job, group.is_main, facts, past) as recorder:
         gc.freeze()  # a full collection would walk every imported object, and stall a step for a quarter of a second
         stepper.restart_clock()
-        is_last = True
+        is_last, troubles, searched = True, list[int](), 0
         for step in range(past.steps + 1, config.train.steps + 1):
             with _traced(job, group, step, stepper) if step in config.monitor.profile_steps else nullcontext():
                 row = stepper.take(step)
@@ -59,7 +59,9 @@ def train(job: Job, group: Group, stop: StopRequest) -> Json:
             ends = is_last or stepper.must_stop
             if not guard.gave_up and (ends or (_is_due(step, config.checkpoint.every) and not guard.bad_steps)):
                 recorder.flush()
-                save_checkpoint(engine, guard, job.folder, step, find_troubles(recorder.history))
+                troubles = [each for each in troubles if each <= searched] + find_troubles(recorder.history, searched)
+                searched = max(step - 2 * LEVEL_STEPS, 0)  # what the latest steps were is not yet settled
+                save_checkpoint(engine, guard, job.folder, step, troubles)
                 stepper.restart_clock()
             if ends or guard.gave_up:
                 break
@@ -73,8 +75,11 @@ def _traced(job: Job, group: Group, step: int, stepper: Stepper) -> Iterator[Non
     with torch.profiler.profile(record_shapes=True) as profile:
         stepper.restart_clock()
         yield
-    (job.folder.path / "profile").mkdir(exist_ok=True)
-    profile.export_chrome_trace(str(job.folder.path / "profile" / f"step-{step}-rank-{group.rank}.json"))
+    names = [f"profile/step-{step}-rank-{rank}.json" for rank in range(group.world_size)]
+    if group.is_main:
+        job.folder.output.claim(*names)
+    group.barrier()
+    profile.export_chrome_trace(str(job.folder.path / names[group.rank]))
     stepper.restart_clock()
 
 
@@ -95,7 +100,9 @@ def _restore(job: Job, group: Group) -> tuple[Engine, Guard, Past]:
     """The engine at the run's newest checkpoint, or at its start."""
     config, origin = job.config, job.folder
     checkpoint = newest_whole_checkpoint(origin, group)
-    if not checkpoint and config.train.start_from:
+    if checkpoint:
+        warn_if_scrambled(origin, checkpoint)
+    elif config.train.start_from:
         origin, checkpoint = find_checkpoint(Path(config.train.start_from).expanduser(), checked=None)
         if not is_whole(checkpoint.path, group):
             raise InputError(f"{checkpoint.path} is damaged. Restore it, or name another in train.start_from.")
@@ -113,6 +120,7 @@ def _restore(job: Job, group: Group) -> tuple[Engine, Guard, Past]:
 
 
 def _facts(job: Job, engine: Engine, unigram_loss: float) -> Json:
+    earlier = job.folder.summary() if job.folder.exists() else {}
     config, setup, world_size = job.config, engine.setup, engine.group.world_size
     epochs = job.batches.epochs(config.train.steps)
     log.info(
@@ -126,7 +134,7 @@ def _facts(job: Job, engine: Engine, unigram_loss: float) -> Json:
         "params": engine.params,
         "vocab_size": job.corpus.tokenizer.vocab_size,
         "epochs": max(epochs),
-        "attention_kernel": job.folder.summary()["attention_kernel"] if job.folder.exists() else None,
+        "attention_kernel": earlier.get("attention_kernel"),
         "device": setup.device.type,
         "world_size": world_size,
         "micro_batch_size": engine.micro_batch_size,

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from normlab.model.attention import Documents, Scope
 from normlab.model.decoder import Decoder
 from normlab.training.cross_entropy import HeadLoss, Score, score_logits
+from normlab.training.fingerprint import masked_scope
 
 
 class Objective(nn.Module):
@@ -28,9 +29,11 @@ class Objective(nn.Module):
             return Scope(documents=documents)
         return Scope(mask=documents.mask(), documents=documents)
 
-    def forward(self, rows: Tensor, logits_only: bool = False) -> Tensor:
+    def forward(self, rows: Tensor, logits_only: bool = False, in_fp32: bool = False) -> Tensor:
         """For rows of seq_len + 1 tokens on the host: the summed cross-entropy, and the sum that is minimised."""
         device = self.model.embed.weight.device
+        if in_fp32:  # the logits, as a model that is loaded later computes them
+            return self.model(rows.to(device), masked_scope(rows.to(device)))
         scope = self._scope(rows if logits_only else rows[:, :-1], device)
         rows = rows.to(device, non_blocking=True)
         # Inside the module, because DeepSpeed turns off an autocast that it finds around the engine.

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from normlab.configs import deepspeed_section
 from normlab.configs.errors import InputError
 from normlab.configs.loading import flatten
+from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import DataConfig, ModelConfig, RunConfig
 from normlab.data.batches import Batches
 from normlab.data.corpus import Corpus, open_corpus
@@ -40,13 +42,17 @@ class Job:
         return self.folder.is_done() and self.folder.config().train.steps == self.config.train.steps
 
 
-def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfig], Corpus] = open_corpus) -> Job:
+def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfig], Corpus] | None = None) -> Job:
     config = with_pretrained_shape(config)
+    if conflicts := deepspeed_section.conflict_message(config, world_size):
+        raise InputError(conflicts)
     micro_batch_size = choose_micro_batch_size(config, world_size)
     _report_idle_options(config.model)
+    if unused := list(deepspeed_section.unused_settings(config)):
+        log.warning(f"Not used, of the DeepSpeed config: {'; '.join(unused)}.")
     folder = RunFolder(Path(config.out_dir).expanduser())
     check_folder(folder, config)
-    corpus = open_data(config.data)
+    corpus = open_data(config.data) if open_data else open_corpus(config.data, _known_tokens(folder, config))
     if (
         config.train.weights_from
         and (own := given_tokenizer(config.data.tokenizer))
@@ -65,6 +71,16 @@ def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfi
     return Job(config, folder, corpus, batches, micro_batch_size)
 
 
+def _known_tokens(folder: RunFolder, config: RunConfig) -> str | None:
+    """The hash of the tokens that the run has trained on so far, which it must go on with."""
+    if folder.exists() and (known := folder.summary().get("data_sha256")):
+        return known
+    if config.train.start_from:
+        parent, _ = find_checkpoint(Path(config.train.start_from).expanduser(), checked=None)
+        return parent.summary().get("data_sha256")
+    return None
+
+
 def check_folder(folder: RunFolder, config: RunConfig, corpus: Corpus | None = None) -> None:
     """The folder must be free, or hold this very run."""
     if not _has_history(folder):
@@ -76,7 +92,7 @@ def check_folder(folder: RunFolder, config: RunConfig, corpus: Corpus | None = N
         )
     if folder.config().train.steps != config.train.steps:
         _check_extension(folder, config)
-    if corpus and folder.summary()["data_sha256"] != corpus.sha256:
+    if corpus and folder.summary().get("data_sha256", corpus.sha256) != corpus.sha256:
         raise InputError(
             f"{folder.path} holds a run on other tokens: the source, tokenizer or val_fraction has changed. "
             "Restore them to resume it, or choose another out_dir."
@@ -84,7 +100,8 @@ def check_folder(folder: RunFolder, config: RunConfig, corpus: Corpus | None = N
 
 
 def choose_micro_batch_size(config: RunConfig, world_size: int) -> int:
-    batch_size, requested = config.train.batch_size, config.train.micro_batch_size
+    batch_size = config.train.batch_size
+    requested = config.train.micro_batch_size or deepspeed_section.chosen_micro_batch_size(config, world_size)
     if batch_size % world_size:
         raise InputError(f"train.batch_size ({batch_size}) must be a multiple of the {world_size} ranks.")
     share = batch_size // world_size
@@ -102,6 +119,8 @@ def choose_micro_batch_size(config: RunConfig, world_size: int) -> int:
 def _report_idle_options(model: ModelConfig) -> None:
     if "init" in model.model_fields_set and model.init != model.init_scheme:
         log.warning(f"model.init={model.init} is not used: {model.placement} has its own, from {model.init_scheme}.")
+    if model.placement in PLACEMENTS and model.layout != PLACEMENTS[model.placement]:
+        log.warning(f"{model.placement} is the row in model.custom_placements, not the built-in one of that name.")
     if model.layout.early_blocks and model.block_layouts[0] == model.layout:
         log.warning(f"None of {model.n_layer} blocks is {model.layout.early_blocks}. Raise model.mix_fraction.")
 
@@ -111,9 +130,10 @@ def _has_history(folder: RunFolder) -> bool:
         raise InputError(f"out_dir {folder.path} is a file. Choose another out_dir.")
     if folder.exists():
         return next(folder.metrics(), None) is not None or bool(folder.checkpoint_steps())
-    for path in (folder.config_path, folder.metrics_path, folder.tokenizer_path, folder.checkpoint_path(0).parent):
-        if path.exists():
-            raise InputError(f"{path} exists, and a new run would overwrite it. Choose another out_dir.")
+    folder.output.check()
+    if steps := folder.checkpoint_steps():
+        path = folder.checkpoint_path(steps[0])
+        raise InputError(f"{path} exists, and a new run would overwrite it. Choose another out_dir.")
     return False
 
 
@@ -131,6 +151,8 @@ def _check_extension(folder: RunFolder, config: RunConfig) -> None:
         problem = "a run cannot be shortened"
     elif summary["status"] == "pruned" or summary["verdict"] == "diverged":
         problem = f"it ended as {summary['verdict']}"
+    elif folder.is_done() and not folder.checkpoint_steps():
+        problem = "its checkpoints are gone"
     elif changed:
         problem = f"the learning rate of step {changed} would have been another"
     else:

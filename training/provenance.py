@@ -1,6 +1,7 @@
 """What made a run: an entry in provenance.json for each time that it was started."""
 
 import json
+import logging
 import platform
 import subprocess
 from contextlib import suppress
@@ -12,8 +13,11 @@ import psutil
 import torch
 
 from normlab.configs.cores import usable_cores
+from normlab.configs.errors import InputError, NewerFormat
 from normlab.configs.storage import Json, read_json, write_json
 from normlab.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FILE = "provenance.json"
@@ -22,11 +26,22 @@ _FACTS = ("world_size", "zero_stage", "precision", "compiled", "threads", "data_
 
 
 def record_start(folder: RunFolder, facts: Json, after_step: int) -> None:
-    path = folder.path / FILE
-    starts = read_json(path, FORMAT_VERSION)["starts"] if path.is_file() else []
+    starts = _earlier_starts(folder)
     start = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": after_step}
     start |= {"versions": versions(), **_commit(), "hardware": hardware(facts["device"])}
-    write_json(path, {"starts": [*starts, start | {key: facts[key] for key in _FACTS}]}, FORMAT_VERSION)
+    folder.output.claim(FILE)
+    write_json(folder.path / FILE, {"starts": [*starts, start | {key: facts[key] for key in _FACTS}]}, FORMAT_VERSION)
+
+
+def _earlier_starts(folder: RunFolder) -> list[Json]:
+    path = folder.path / FILE
+    try:
+        return list(read_json(path, FORMAT_VERSION)["starts"]) if path.is_file() else []
+    except NewerFormat:
+        raise
+    except (InputError, KeyError, TypeError):
+        log.warning(f"{path} is damaged, so it will list only the starts from here on.")
+        return []
 
 
 def versions() -> Json:

@@ -2,14 +2,16 @@
 
 import itertools
 import json
-import os
+import logging
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from normlab.configs.command import NO_ROOM, progress_bar
 from normlab.configs.errors import InputError, Interruption
-from normlab.configs.storage import Json, strict, sync
+from normlab.configs.storage import Json, atomic_file, strict, sync
 from normlab.training import post_mortem, verdict
 from normlab.training.board import Board
 from normlab.training.history import History
@@ -17,6 +19,8 @@ from normlab.training.memory import peak_memory_mb
 from normlab.training.preflight import Job
 from normlab.training.provenance import record_start
 from normlab.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 class Past(NamedTuple):
@@ -35,33 +39,50 @@ class Recorder:
         self.history = History(facts["unigram_loss"])
         self.train_s, self.val_loss = 0.0, None
         for row in past.rows():
-            self._note(row)
+            if row["step"] == len(self.history) + 1:
+                self._note(row)
         if len(self.history) < past.steps:
-            raise InputError(f"{past.folder.metrics_path} ends before step {past.steps}. Restore it from a copy.")
+            missing = len(self.history) + 1
+            raise InputError(f"{past.folder.metrics_path} lacks step {missing}. Restore it from a copy.")
         if writes:
             self._open(past)
 
     def _open(self, past: Past) -> None:
         folder, config = self.folder, self.job.config
-        own_steps = past.steps if past.folder == folder else 0
-        folder.path.mkdir(parents=True, exist_ok=True)
-        self.summarise("running")  # first: it marks the folder as ours
+        record_start(folder, self.facts, past.steps)  # before the summary, so that a refusal leaves a verdict as it is
+        if not past.steps:
+            self._keep_abandoned_metrics()
+        self.summarise("running")
         folder.write_config(config)
-        self.job.corpus.tokenizer.save(folder.tokenizer_path)
-        record_start(folder, self.facts, past.steps)
+        with tempfile.TemporaryDirectory() as scratch:
+            self.job.corpus.tokenizer.save(Path(scratch))
+            files = {f"tokenizer/{path.name}": path.read_bytes() for path in Path(scratch).iterdir()}
+        for name, content in files.items():
+            folder.output.write(name, content)
+        if not past.steps:
+            folder.output.remove("tokenizer/*", keep=files)
+        self.board = Board(folder.tensorboard_path, config, past.steps, folder.output)
+        folder.output.claim(folder.metrics_path.name)
+        with atomic_file(folder.metrics_path) as self.metrics:
+            for row in past.rows():
+                self._write(row)
         self.metrics = folder.metrics_path.open("ab")
-        with folder.metrics_path.open("rb") as file:
-            os.truncate(folder.metrics_path, sum(map(len, itertools.islice(file, own_steps))))
-        self.board = Board(folder.tensorboard_path, config, own_steps)
-        for row in past.rows() if own_steps < past.steps else ():
-            self._write(row)
         self.bar = progress_bar(folder.path.name, total=config.train.steps, initial=past.steps, unit="step")
+
+    def _keep_abandoned_metrics(self) -> None:
+        """A run that starts again, since it has no checkpoint, may not repeat what it did."""
+        folder = self.folder
+        if folder.exists() and folder.summary()["steps"] and folder.metrics_path.is_file():
+            name = f"metrics-abandoned-{len(list(folder.path.glob('metrics-abandoned-*'))) + 1}.jsonl"
+            folder.output.write(name, folder.metrics_path.read_bytes())
+            log.warning(f"{folder.path} has no checkpoint, so it starts again. Its metrics so far are kept as {name}.")
 
     def add(self, row: Json) -> None:
         row = strict(row)
         self._note(row)
         if self.writes:
             self._write(row)
+            self.metrics.flush()
             shown = {"loss": row["loss"], "val": self.val_loss}
             self.bar.set_postfix_str(" ".join(f"{k} {v:.3f}" for k, v in shown.items() if v is not None), refresh=False)
             with suppress(OSError):  # nobody may be reading any more
@@ -69,7 +90,6 @@ class Recorder:
 
     def _write(self, row: Json) -> None:
         self.metrics.write(json.dumps(row, separators=(",", ":")).encode() + b"\n")
-        self.metrics.flush()
         self.board.add(row)
 
     def _note(self, row: Json) -> None:

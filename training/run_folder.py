@@ -14,12 +14,12 @@ from normlab.configs.storage import Json, read_json
 
 FORMAT_VERSION = 1  # of summary.json, and with it of config.yaml and metrics.jsonl
 SUMMARY_FILE = "summary.json"
-# Checkpoints and event files are known by what they hold, since other tools write beside them.
+# Checkpoints are known by their own index.
 CONTENTS = Contents(
     SUMMARY_FILE,
     (
         *("config.yaml", "metrics.jsonl", "provenance.json", "train.log", "job.yaml"),
-        *("tokenizer/*", "profile/step-*-rank-*.json"),
+        *("tokenizer/*", "profile/step-*-rank-*.json", "tensorboard/*.normlab", "metrics-abandoned-*.jsonl"),
     ),
 )
 
@@ -77,19 +77,25 @@ class RunFolder:
 
     def config(self) -> RunConfig:
         self.summary()  # refuses a newer format by its version, not by some unknown key
-        return validate(RunConfig, read_mapping(self.config_path))
+        return validate(RunConfig, read_mapping(self.config_path), {"is_stored": True})
 
     def write_config(self, config: RunConfig) -> None:
         self.output.write(self.config_path.name, to_yaml(config.model_dump(mode="json")))
 
     def metrics(self) -> Iterator[Json]:
-        """A row per step. A last line that a kill cut short is not a row."""
+        """A row per step. A last line that a kill cut short is not a row, nor is a line that repeats a step."""
         if not self.metrics_path.is_file():
             return
+        latest = 0
         with self.metrics_path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if line.endswith(b"\n"):
-                    try:
-                        yield json.loads(line)
-                    except ValueError:
-                        raise InputError(f"{self.metrics_path}, line {number} is damaged. Restore the file.") from None
+                if not line.endswith(b"\n") or line.isspace():
+                    continue
+                try:
+                    row = json.loads(line)
+                    is_new = row["step"] > latest
+                except (ValueError, LookupError, TypeError):
+                    raise InputError(f"{self.metrics_path}, line {number} is damaged. Restore the file.") from None
+                if is_new:
+                    latest = row["step"]
+                    yield row

@@ -1,14 +1,16 @@
 """Which part of each parameter this rank holds. The only module that knows how the ZeRO stages lay out memory."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from normlab.configs.errors import InputError
 from normlab.training.group import Group
 
 
@@ -42,7 +44,30 @@ def find_shards(model: nn.Module, zero: Any, stage: int, group: Group) -> list[S
         ]
     if stage == 3:
         return [_stage3_shard(name, p, zero, group.rank) for name, p in named]
-    return [_stage12_shard(name, p, zero) for name, p in named]
+    index_of = {p: index for index, members in enumerate(zero.bit16_groups) for p in members}
+    return [_stage12_shard(name, p, zero, index_of[p], group.rank) for name, p in named]
+
+
+def check_shards(shards: list[Shard], model: nn.Module, group: Group) -> None:
+    """Refuses to go on unless the ranks' shards hold each of the model's values, once. Called on every rank."""
+    parameters: dict[str, Any] = dict(model.named_parameters())
+    matched = [shard.size if shard.counts and _holds(shard, parameters[shard.name]) else 0 for shard in shards]
+    totals = group.sum(torch.tensor(matched, device=group.device)).tolist()
+    for shard, total in zip(shards, totals, strict=True):
+        if total != math.prod(shard.shape):
+            raise InputError(
+                f"ZeRO holds {shard.name} otherwise than normlab expects, so a checkpoint would be wrong. "
+                "Remove from the DeepSpeed config what changes the sharding, and please report it."
+            )
+
+
+def _holds(shard: Shard, parameter: Any) -> bool:
+    if hasattr(parameter, "ds_tensor"):
+        live = parameter.ds_tensor[: shard.size]
+    else:
+        live = parameter.detach().view(-1)[shard.start : shard.start + shard.size]
+    held = shard.within(shard.master)
+    return torch.equal(held.view(torch.int32), live.to(held.device).view(torch.int32))  # by bits, since NaN ≠ NaN
 
 
 def stage3_range(parameter: Any, rank: int) -> tuple[int, int]:
@@ -55,18 +80,30 @@ def _replica_grad(parameter: Any) -> Tensor:
     return parameter.grad.view(-1)
 
 
-def _stage12_shard(name: str, parameter: Any, zero: Any) -> Shard:
-    mapping = parameter._hp_mapping
-    if mapping is None:
+def _stage12_shard(name: str, parameter: Any, zero: Any, index: int, rank: int) -> Shard:
+    """A parameter is a view of its group's flat buffer, of which each rank's master copy is one even part.
+
+    DeepSpeed's `_hp_mapping` is not used: with round_robin_gradients it describes another order than the buffer's.
+    """
+    master = zero.single_partition_of_fp32_groups[index]
+    first = parameter.storage_offset() - zero.bit16_groups_flat[index].storage_offset() - rank * master.numel()
+    offset = max(first, 0)
+    size = min(first + parameter.numel(), master.numel()) - offset
+    if size <= 0:
         return Shard(name, tuple(parameter.shape), 0, 0, torch.empty(0), 0, partial(torch.empty, 0))
-    start, size = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
-    master = zero.single_partition_of_fp32_groups[mapping.param_group_index]
+
+    @cache
+    def place() -> int:
+        """The gradient is kept in pieces, padding among them, which line up with the master copy."""
+        ends = itertools.accumulate(piece.numel() for piece in zero.averaged_gradients[index])
+        return next(number for number, end in enumerate(ends) if end > offset)
 
     def grad() -> Tensor:
-        part = mapping.get_lp_grad_fragment(parameter._index_in_param_group).reshape(-1)
-        return part if part.numel() == size else part[start : start + size]
+        if zero.cpu_offload:
+            return master.grad.view(-1)[offset : offset + size]
+        return zero.averaged_gradients[index][place()].reshape(size)
 
-    return Shard(name, tuple(parameter.shape), start, size, master, mapping.hp_fragment_address.start, grad)
+    return Shard(name, tuple(parameter.shape), offset - first, size, master, offset, grad)
 
 
 def _stage3_shard(name: str, parameter: Any, zero: Any, rank: int) -> Shard:

@@ -44,8 +44,7 @@ class Stepper:
     def take(self, step: int) -> Json:
         config, engine, guard, group = self.config, self.engine, self.guard, self.engine.group
         watched = self._is_monitored(step) and not engine.setup.compile  # hooks cannot see into a compiled block
-        if config.model.dropout or config.model.attention_drop_rate:
-            torch.manual_seed(derive_seed(config.train.seed, step, group.rank))  # so no RNG state needs saving
+        self._seed_dropout(step)
 
         micro_batches, unigram_loss = self._batch(step)
         means = torch.tensor([0.0, unigram_loss, self.stop.is_due()], dtype=torch.float64)
@@ -73,7 +72,7 @@ class Stepper:
 
         if self._is_monitored(step):  # asked again, for this very step may have raised an alarm
             if not watched:
-                self._replay_under_the_monitor(micro_batches)
+                self._replay_under_the_monitor(step, micro_batches)
             row |= self.measures.of_gradients(grad_squares) | self.monitor.read()
             row |= self.measures.of_weights(*self._measured_update(lr, grad_factor))
         else:
@@ -107,8 +106,16 @@ class Stepper:
         after_alarm = step - self.guard.last_alarm <= monitor.first_steps  # the start counts as an alarm at step 0
         return after_alarm or step % monitor.every == 0 or step == self.config.train.steps
 
-    def _replay_under_the_monitor(self, micro_batches: dict[int, Tensor]) -> None:
+    def _seed_dropout(self, step: int) -> None:
+        """By the step, so that no random state needs saving."""
+        if self.config.model.dropout or self.config.model.attention_drop_rate:
+            torch.manual_seed(derive_seed(self.config.train.seed, step, self.engine.group.rank))
+
+    def _replay_under_the_monitor(self, step: int, micro_batches: dict[int, Tensor]) -> None:
+        """With the dropout that an eager step has."""
+        self._seed_dropout(step)
         with self.engine.inference(eager=True):
+            self.engine.model.train()
             for first_row, micro_batch in micro_batches.items():
                 with self.monitor.watching(first_row):
                     self.engine.deepspeed(micro_batch)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from safetensors import safe_open
 
+from normlab.configs.deepspeed_section import value_at
 from normlab.configs.errors import InputError, NewerFormat
 from normlab.configs.storage import Json, file_sha256, read_json, strict, write_json
 from normlab.training.run_folder import RunFolder
@@ -27,6 +28,10 @@ class Checkpoint:
         self.index = read_json(path / INDEX_FILE, FORMAT_VERSION)
         self.step: int = self.index["step"]
         self._file_of = {name: file for file, entry in self.index["files"].items() for name in entry["tensors"]}
+
+    @property
+    def weight_names(self) -> list[str]:
+        return [name for name, file in self._file_of.items() if file.startswith("model")]
 
     def tensor(self, name: str) -> "Tensor":
         with safe_open(self.path / self._file_of[name], "pt") as file:
@@ -63,6 +68,19 @@ def find_damage(path: Path, prefix: str = "", share: slice = slice(None)) -> str
     return next(damaged, None)
 
 
+def warn_if_scrambled(folder: RunFolder, checkpoint: Checkpoint) -> None:
+    """Checkpoints without a fingerprint were written in the wrong order under round_robin_gradients."""
+    if "fingerprint" in checkpoint.index:
+        return
+    summary = folder.summary()
+    is_sharded = summary.get("world_size", 1) > 1 and summary.get("zero_stage") in (1, 2)
+    if is_sharded and value_at(folder.config().deepspeed, "zero_optimization.round_robin_gradients"):
+        log.warning(
+            f"{checkpoint.path} was saved under round_robin_gradients by a normlab that mixed up such weights. "
+            "Compare `normlab eval` with the run's val_loss, and train it again if they differ."
+        )
+
+
 def find_checkpoint(path: Path, checked: str | None = "model") -> tuple[RunFolder, Checkpoint]:
     """A checkpoint and its run, or a run and its newest checkpoint whose files named `checked`… are whole."""
     is_checkpoint = path.resolve().parent.name == "checkpoints" and not RunFolder(path).exists()
@@ -72,7 +90,9 @@ def find_checkpoint(path: Path, checked: str | None = "model") -> tuple[RunFolde
         raise InputError(f"{path} has no checkpoint. Name one that exists, or train with a smaller checkpoint.every.")
     for each in paths:
         if checked is None or not (damage := find_damage(each, checked)):
-            return folder, Checkpoint(each)
+            checkpoint = Checkpoint(each)
+            warn_if_scrambled(folder, checkpoint)
+            return folder, checkpoint
         if each != paths[-1]:
             log.warning(f"{each / damage} is damaged. Falling back to the checkpoint before.")
     raise InputError(f"{paths[-1] / str(damage)} is damaged. Restore it, or name another checkpoint.")

@@ -55,12 +55,13 @@ def judge(history: History, val_loss: float | None, warmup_steps: int) -> Verdic
     return Verdict("stalled", f"it ended at {val_loss:.3f}, no better than the unigram loss of {unigram:.3f}")
 
 
-def find_spikes(history: History) -> list[int]:
+def find_spikes(history: History, after: int = 0) -> list[int]:
     """The first step of each spike: a loss that jumps, or a step skipped for more than fp16's loss scale."""
     losses, relative = history.losses, history.relative_losses
     high = losses > BLOWN_UP * losses[0]
     high[[step - 1 for step, reason in history.skipped.items() if reason != "loss_scale"]] = True
     finite = np.flatnonzero(np.isfinite(relative))
+    finite = finite[max(np.searchsorted(finite, after) - SPIKE_WINDOW, 0) :]
     if len(finite) > SPIKE_WINDOW:
         values = relative[finite]
         before = sliding_window_view(values[:-1], SPIKE_WINDOW)
@@ -69,16 +70,19 @@ def find_spikes(history: History) -> list[int]:
     return _episodes(high, gap=SPIKE_WINDOW // 4)
 
 
-def find_troubles(history: History) -> list[int]:
-    """The first step of each spike, and of each climb of the loss that is too slow to be one."""
+def find_troubles(history: History, after: int = 0) -> list[int]:
+    """The first step of each spike, and of each climb of the loss that is too slow to be one.
+
+    With `after`, earlier steps are not searched again.
+    """
     levels = _levels(history.relative_losses)
     climbed = np.repeat(levels > np.minimum.accumulate(levels) + SPIKE_RISE / 2, LEVEL_STEPS)
     marked = np.zeros(max(len(history), len(climbed)), bool)
     marked[: len(climbed)] = climbed
-    for step in find_spikes(history):
+    for step in find_spikes(history, max(after - 2 * LEVEL_STEPS, 0)):
         marked[max(step - 1 - LEVEL_STEPS, 0) : step - 1] = False  # the spike dates a climb more exactly
         marked[step - 1] = True
-    return _episodes(marked, gap=LEVEL_STEPS)
+    return [step for step in _episodes(marked, gap=LEVEL_STEPS) if step > after]
 
 
 def _sigma(values: np.ndarray) -> np.ndarray:
@@ -92,8 +96,8 @@ def _episodes(marked: np.ndarray, gap: int) -> list[int]:
 
 
 def _levels(relative: np.ndarray) -> np.ndarray:
-    starts = range(0, max(len(relative) - LEVEL_STEPS + 1, 1), LEVEL_STEPS)
-    return np.array([_level(relative[start : start + LEVEL_STEPS]) for start in starts])
+    whole = relative[: len(relative) // LEVEL_STEPS * LEVEL_STEPS].reshape(-1, LEVEL_STEPS)
+    return np.median(np.where(np.isnan(whole), math.inf, whole), axis=1) if len(whole) else np.array([_level(relative)])
 
 
 def _level(values: np.ndarray) -> float:

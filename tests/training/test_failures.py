@@ -68,6 +68,15 @@ def test_the_monitor_looks_at_the_start_at_its_interval_and_after_an_alarm(runs)
     assert [row["step"] for row in run.metrics() if "layer_grad_norm" in row] == [1, 2, 3, 9, 10, 11, 12, 20, 30]
 
 
+def test_a_step_that_is_replayed_for_the_monitor_keeps_its_dropout(runs):
+    """An alarm is replayed, and so is each monitored step of a compiled run."""
+    settings = ["model.dropout=0.3", "train.zero_stage=3", "train.micro_batch_size=2", "monitor.first_steps=1"]
+    replayed = runs.train(*settings, patch=partial(spoil_steps, {9}))
+    watched = runs.train(*settings, "monitor.every=1", patch=partial(spoil_steps, {9}))
+    assert list(replayed.metrics())[4]["layer_residual_rms"] == pytest.approx(column(watched, "layer_residual_rms")[4])
+    assert column(replayed, "loss") == column(watched, "loss")
+
+
 def test_a_fallback_kernel_is_reported_with_its_reason(runs):
     done = shell(sys.executable, ROOT / "train.py", *runs.arguments("model.dropout=0.1", "deepspeed.step_per_print=5"))
     assert "not a flash kernel: the CPU's flash kernel has no dropout" in done.stderr

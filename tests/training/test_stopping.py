@@ -88,19 +88,19 @@ def test_sigkills_at_random_moments_lose_nothing(runs):
     kills, rng = int(os.environ.get("NORMLAB_KILLS", 4)), random.Random(0)
     settings = [f"train.steps={15 * kills}", "checkpoint.every=3", "model.dropout=0.1", "train.zero_stage=2"]
     run, during_a_save = RunFolder(runs.folder / "run"), 0
-    draft = run.checkpoint_path(0).with_name(".unfinished")
+    checkpoints = run.checkpoint_path(0).parent
     for kill in range(kills):
         saved = max(run.checkpoint_steps(), default=0)
         ranks = start_ranks(["train", *runs.arguments(*settings)], 2)
         wait_until(lambda saved=saved: max(run.checkpoint_steps(), default=0) > saved)
         if kill % 2:
-            wait_until(lambda: any(draft.glob("*.sha256")))
+            wait_until(lambda: any(checkpoints.glob(".unfinished*/*.sha256")))
         else:
             time.sleep(rng.uniform(0, 0.15))
         for rank in rng.sample(ranks, 2):
             rank.kill()
         wait_for(ranks)
-        during_a_save += draft.exists()
+        during_a_save += any(checkpoints.glob(".unfinished*"))
     resumed, unbroken = runs.train(*settings, name="run", ranks=2), runs.train(*settings, ranks=2)
     print(f"{during_a_save} of {kills} kills came during a save")
     for key in ("step", "loss", "grad_norm"):
