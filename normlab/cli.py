@@ -15,6 +15,7 @@ COMMANDS = {
     "probe": "per-layer gradients and residual norms at initialisation",
     "sweep": "run a grid of configs with seeds, and report on it",
     "compare": "report on runs and sweeps",
+    "diagnose": "the verdict, spikes and a plot for any trainer's log",
     "forecast": "predict the largest usable rate of a large model from small ones",
     "coordcheck": "check muP across widths or depths",
     "reproduce": "check published results on norm placement",

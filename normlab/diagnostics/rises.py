@@ -1,0 +1,182 @@
+"""Where a sequence of finite losses rose by more than its noise explains, and whether it came back."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from normlab.diagnostics.smoothing import (
+    NOISE_WINDOW,
+    level_window,
+    levels,
+    local_noise,
+    median_error,
+    noise,
+    running_median,
+    stretches,
+)
+
+MIN_RISE = 0.2  # nats, or 22% in perplexity. Changes in the data move healthy runs by less.
+PEAK_SIGMAS = 5.0
+# A jump holds for this many points in a row, each this many deviations high.
+HELD_SIGMAS = {2: 5.0, 3: 3.0, 5: 2.0}
+CHANCE = 0.01  # that a run's hard batches fall next to each other often enough to look like a jump
+LONE_SIGMAS = 7.0
+LONE_RISE = 3.0  # nats: one step that is higher than this, with its neighbours at their level, is no hard batch
+CLIMB_ERRORS = 8.0  # standard errors: the best level is the lowest of many, so it is itself some too low
+EARLY_WINDOW = 7
+COARSE_POINTS = 500
+MERGE_GAP = 5
+
+
+@dataclass(frozen=True)
+class Rise:
+    """By indices into the losses."""
+
+    start: int
+    stop: int  # the index after its last point
+    base: float  # the level that it rose from
+    is_lasting: bool  # the losses end before they come back
+
+
+def find_rises(losses: np.ndarray, is_sparse: np.ndarray) -> list[Rise]:
+    """In order. Only the last can be lasting. `is_sparse` marks points whose neighbouring steps were not logged."""
+    if len(losses) < 2:
+        return []
+    rises = _merged(_jumps(losses, is_sparse) + _climbs(losses) + _ends_above_first_loss(losses))
+    if not (rises and rises[-1].is_lasting):
+        rises = _merged(rises + _climb_under_noise(losses))
+    return rises
+
+
+def _jumps(losses: np.ndarray, is_sparse: np.ndarray) -> list[Rise]:
+    """Rises too short to move the level."""
+    window = 2 * level_window(len(losses)) - 1
+    base = running_median(losses, window, losses[0], np.median(losses[-window:]))
+    # A curve may start noisy and flat, or fall steeply: neither is a rise.
+    base[:window] = np.maximum(base[:window], levels(losses[: 10 * window])[:window])
+    height = losses - base
+    deviation = np.maximum(local_noise(losses), 1e-3)
+    sigmas = height / deviation
+    # A sparse log does not show the next step, so there a lone point may count.
+    may_stand_alone = is_sparse | (height > LONE_RISE)
+    beside = np.maximum(np.append(height[1:], 0), np.append(0, height[:-1]))
+    is_high = (height > MIN_RISE) & (sigmas > PEAK_SIGMAS) & (may_stand_alone | (beside > height / 3))
+    is_held = _is_held(losses, deviation, sigmas, may_stand_alone)
+
+    starts, stops = stretches(sigmas > min(HELD_SIGMAS.values()))
+    jumps = []
+    for index in np.intersect1d(_stretch_numbers(starts, is_high), _stretch_numbers(starts, is_held)):
+        start, stop = int(starts[index]), int(stops[index])
+        if start == 0:
+            continue
+        start += int(np.argmax((height[start:stop] > MIN_RISE / 2) & (sigmas[start:stop] > 4)))
+        is_lasting = stop == len(losses) and height[-1] > MIN_RISE
+        jumps.append(Rise(start, stop, float(base[start - 1]), bool(is_lasting)))
+    return jumps
+
+
+def _stretch_numbers(starts: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    return np.searchsorted(starts, np.flatnonzero(marked), side="right") - 1
+
+
+def _is_held(losses: np.ndarray, deviation: np.ndarray, sigmas: np.ndarray, may_stand_alone: np.ndarray) -> np.ndarray:
+    """Marks the points from which the loss stays higher than this run's hard batches explain.
+
+    A hard batch lifts one step and leaves the next alone. Harm to the weights shows in the next steps too.
+    """
+    count = len(losses)
+    over_neighbours = (losses[1:-1] - np.maximum(losses[:-2], losses[2:])) / deviation[1:-1]
+    hard_batches = np.append(np.sort(over_neighbours)[::-1], 0.0)
+
+    def hard_batch(rank: float) -> float:
+        return float(hard_batches[min(int(rank), len(hard_batches) - 1)])
+
+    is_held = may_stand_alone & (sigmas > max(LONE_SIGMAS, 3.5 * hard_batch(max(count / 100, 3))))
+    for length, least in HELD_SIGMAS.items():
+        if count > length:
+            share = (CHANCE / count) ** (1 / length)  # with this share of hard batches, `length` in a row has CHANCE
+            lowest = sliding_window_view(sigmas, length).min(axis=1)
+            is_held[: len(lowest)] |= lowest > max(least, 1.5 * hard_batch(max(share * count, 1)))
+    return is_held
+
+
+def _climbs(losses: np.ndarray) -> list[Rise]:
+    """Rises of the level above the best level so far, however slow."""
+    window = level_window(len(losses))
+    level = _levels_with_early_turn(losses)
+    best = np.minimum.accumulate(level)
+    height = level - best
+    starts, stops = stretches(height > MIN_RISE / 2)
+    climbs = []
+    for index in np.unique(_stretch_numbers(starts, height > MIN_RISE)):
+        start, stop = int(starts[index]), int(stops[index])
+        # The noise from before the rise: that of a run which has blown up would excuse anything.
+        deviation = noise(losses[max(start - NOISE_WINDOW, 0) : max(start, 2 * window)])
+        error = median_error(deviation, window)
+        least = max(MIN_RISE + 2 * error, CLIMB_ERRORS * error)
+        if height[start:stop].max() <= least:
+            continue
+        last_steps = np.median(losses[-5:]) + 2 * median_error(deviation, 5)
+        is_lasting = stop == len(losses) and height[-1] > least and last_steps > best[-1] + MIN_RISE
+        onset = _onset(losses, height, start, float(best[start]), deviation)
+        climbs.append(Rise(onset, stop, float(best[start]), bool(is_lasting)))
+    return climbs
+
+
+def _levels_with_early_turn(losses: np.ndarray) -> np.ndarray:
+    """A run that falls steeply and turns up again within one window has a best level that the window would hide."""
+    level = levels(losses)
+    window = level_window(len(losses))
+    if window > EARLY_WINDOW:
+        start = losses[: 2 * window]
+        early = running_median(start, EARLY_WINDOW, np.inf, np.inf) + 3 * median_error(noise(start), EARLY_WINDOW)
+        level[:window] = np.minimum(level[:window], early[:window])
+    return level
+
+
+def _onset(losses: np.ndarray, height: np.ndarray, noticed: int, best: float, deviation: float) -> int:
+    """Where a climb began: at its jump if it has one, else where the level last was at its best."""
+    window = level_window(len(losses))
+    near = max(noticed - window // 2, 0)
+    is_up = losses[near : noticed + window] > best + max(MIN_RISE, 4 * deviation)
+    starts, stops = stretches(is_up)
+    for start, stop in zip(near + starts, near + stops, strict=True):
+        is_sudden = start > 0 and losses[start] - losses[start - 1] > max(MIN_RISE / 2, 3 * deviation)
+        was_level = np.median(losses[max(start - window, 0) : max(start, 1)]) < best + MIN_RISE / 4 + deviation
+        if is_sudden and was_level and stop - start > window // 4:
+            return int(start)
+    return int(np.flatnonzero(height[:noticed] <= 5 * median_error(deviation, window))[-1]) + 1
+
+
+def _climb_under_noise(losses: np.ndarray) -> list[Rise]:
+    """A lasting climb that only the medians of long blocks show, as with a small batch over many steps."""
+    block = len(losses) // COARSE_POINTS
+    if block < 3:
+        return []
+    spare = len(losses) % block
+    coarse = np.median(losses[spare:].reshape(-1, block), axis=1)
+    lasting = [climb for climb in _climbs(coarse) if climb.is_lasting]
+    return [replace(climb, start=spare + climb.start * block, stop=len(losses)) for climb in lasting]
+
+
+def _ends_above_first_loss(losses: np.ndarray) -> list[Rise]:
+    """A run that blows up at once has no best level, and no calm stretch to take its noise from."""
+    first = float(losses[0])
+    ending = losses[-min(max(len(losses) // 10, 3), len(losses) - 1) :]
+    least = np.clip(4 * noise(losses), max(MIN_RISE, first / 10), max(first / 2, 1.0))
+    if min(np.median(ending), np.median(ending[-5:])) <= first + least:
+        return []
+    last_down = int(np.flatnonzero(losses[:-1] <= first + least)[-1])
+    return [Rise(last_down + 1, len(losses), first, is_lasting=True)]
+
+
+def _merged(rises: list[Rise]) -> list[Rise]:
+    merged: list[Rise] = []
+    for rise in sorted(rises, key=lambda rise: rise.start):
+        if merged and rise.start < merged[-1].stop + MERGE_GAP:
+            last = merged[-1]
+            merged[-1] = replace(last, stop=max(last.stop, rise.stop), is_lasting=last.is_lasting or rise.is_lasting)
+        else:
+            merged.append(rise)
+    return merged

@@ -1,0 +1,207 @@
+"""The rule that calls a run stable, spiky, stalled or diverged. docs/diagnose.md states it in words.
+
+Changing a number or a clause, here or in rises.py, changes what stored verdicts mean: raise RULE_VERSION with it.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, SupportsFloat
+
+import numpy as np
+
+from normlab.configs.errors import InputError
+from normlab.diagnostics.rises import MERGE_GAP, MIN_RISE, Rise, find_rises
+from normlab.diagnostics.smoothing import levels, median_error, noise
+from normlab.runs.curve import Curve
+
+RULE_VERSION = 2
+
+BIGRAM_SHARE = 1 / 3  # of what a bigram table gains over the unigram loss: a run that gains this has learned
+UNIGRAM_SHARE = 0.1  # of the unigram loss: the same, where the bigram loss is unknown
+EARLY_SHARE = 0.05  # of the unigram loss: enough for a run that is short, or has not levelled off
+STILL_FALLING = 0.01  # of the unigram loss, from the third quarter of a run to the last
+UNTRAINED_LOSS = 4.0  # about that of a uniform guess among 55 tokens; no vocabulary of text is much smaller
+MIN_POINTS = 10
+MIN_STALL_STEPS = 100
+SPARSE_GAP = 3  # steps between logged points, from which a spike may show in only one of them
+
+VerdictName = Literal["stable", "spiky", "stalled", "diverged"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: VerdictName | None  # None where it is too early to tell
+    reason: str
+    spikes: list[int] = field(default_factory=list)  # the first step of each spike that the run recovered from
+    rise_step: int | None = None  # of a diverged run: the first step of the rise that it did not recover from
+
+
+def judge(losses: Iterable[SupportsFloat | None], unigram_loss: float | None = None) -> Verdict:
+    """The verdict on a run's training losses, one for each step from 1. None stands for a loss that was not finite."""
+    try:
+        values = np.array([math.nan if loss is None else float(loss) for loss in losses])
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The losses must be a sequence of numbers, one for each step: {error}.") from None
+    return judge_curve(Curve(np.arange(1, len(values) + 1), values, unigram_loss=unigram_loss))
+
+
+def judge_curve(curve: Curve) -> Verdict:
+    """The verdict on a curve as far as it goes, so it also serves a run that is under way."""
+    if not len(curve.steps):
+        return Verdict(None, "it has no steps")
+    is_finite = np.isfinite(curve.losses)
+    if not is_finite.any():
+        return Verdict("diverged", "the loss was never finite", rise_step=int(curve.steps[0]))
+    steps = curve.steps[is_finite]
+    losses = curve.adjusted_losses()[is_finite]
+
+    rises = find_rises(losses, _is_sparse(curve.steps)[is_finite])
+    lasting = rises.pop() if rises and rises[-1].is_lasting else None
+    spikes = _spike_steps(curve, [int(steps[rise.start]) for rise in rises])
+    rise_step = int(steps[lasting.start]) if lasting else None
+
+    if (broken_step := _non_finite_from(curve)) is not None:
+        reason = f"the loss or the gradient became non-finite at step {broken_step:,} and stayed so"
+        return _diverged(reason, spikes, broken_step if rise_step is None else min(rise_step, broken_step))
+    if lasting and not _never_left_unigram_loss(curve, losses, lasting):
+        reason = (
+            f"from step {rise_step:,} the training loss rose from {lasting.base:.2f} and did not come back: "
+            f"it ended at {np.median(losses[lasting.start :][-5:]):.2f}"
+        )
+        return _diverged(reason, spikes, int(steps[lasting.start]))
+    if _last_update_broke_it(curve, losses):
+        reason = f"the final validation loss of {curve.val_loss:.2f} is above the first training loss, {losses[0]:.2f}"
+        return _diverged(reason, spikes, curve.last_step)
+    if curve.unigram_loss:
+        return _judge_against_tables(curve, curve.unigram_loss, losses, spikes)
+    return _judge_alone(curve, losses, spikes)
+
+
+def _diverged(reason: str, spikes: list[int], rise_step: int) -> Verdict:
+    return Verdict("diverged", reason, [step for step in spikes if step < rise_step], rise_step)
+
+
+def _is_sparse(steps: np.ndarray) -> np.ndarray:
+    if len(steps) < 2:
+        return np.zeros(len(steps), bool)
+    gaps = np.diff(steps)
+    return np.append(gaps, gaps[-1]) >= SPARSE_GAP
+
+
+def _is_skipped(curve: Curve) -> np.ndarray:
+    return ~np.isfinite(curve.losses) | np.isin(curve.steps, curve.skipped_steps)
+
+
+def _spike_steps(curve: Curve, jumps: list[int]) -> list[int]:
+    """Adds skipped and non-finite steps to the jumps, where they come close together or are common."""
+    skipped = np.flatnonzero(_is_skipped(curve))
+    if len(skipped) < max(3, len(curve.steps) / 100):
+        skipped = skipped[:-1][np.diff(skipped) <= MERGE_GAP]
+    marked = np.union1d(skipped, np.searchsorted(curve.steps, jumps))
+    is_first = np.diff(marked, prepend=-np.inf) > MERGE_GAP
+    return curve.steps[marked[is_first]].tolist()
+
+
+def _non_finite_from(curve: Curve) -> int | None:
+    """The step from which the run was not finite to its end."""
+    if curve.val_loss is not None:
+        is_broken = not math.isfinite(curve.val_loss)
+    else:
+        # Many trainers stop at their first NaN. One that skips the step instead has kept its weights.
+        was_skipped = curve.last_step in curve.skipped_steps and np.isfinite(curve.losses[-2:]).any()
+        is_broken = not np.isfinite(curve.losses[-1]) and not was_skipped
+    if not (is_broken or curve.stopped_non_finite):
+        return None
+    sound = np.flatnonzero(~_is_skipped(curve))
+    first_broken = sound[-1] + 1 if len(sound) else 0
+    return int(curve.steps[min(first_broken, len(curve.steps) - 1)])
+
+
+def _never_left_unigram_loss(curve: Curve, losses: np.ndarray, rise: Rise) -> bool:
+    """A run that dips a little under the unigram loss and returns to it had nothing to lose: it has stalled."""
+    if not curve.unigram_loss:
+        return False
+    had_learned = rise.base < curve.unigram_loss - _needed_gain(curve, curve.unigram_loss)
+    return not had_learned and np.median(losses[rise.start :][-5:]) < curve.unigram_loss + MIN_RISE
+
+
+def _last_update_broke_it(curve: Curve, losses: np.ndarray) -> bool:
+    """Only the validation loss sees the last update. But a model that has memorised its text can have any."""
+    if curve.val_loss is None or curve.val_loss <= 1.1 * max(losses[0], curve.unigram_loss or 0):
+        return False
+    has_memorised = losses[-1] < (curve.unigram_loss or losses[0]) / 2
+    return not has_memorised
+
+
+def _knows_bigram_gain(curve: Curve, unigram_loss: float) -> bool:
+    return curve.bigram_loss is not None and curve.bigram_loss < unigram_loss
+
+
+def _needed_gain(curve: Curve, unigram_loss: float) -> float:
+    if curve.bigram_loss is not None and _knows_bigram_gain(curve, unigram_loss):
+        return BIGRAM_SHARE * (unigram_loss - curve.bigram_loss)
+    return UNIGRAM_SHARE * unigram_loss
+
+
+def _final_loss(curve: Curve, losses: np.ndarray) -> tuple[str, float]:
+    """Its kind and value: the validation loss, unless the training loss is clearly lower, as in a run that overfits."""
+    ending = losses[-max(len(losses) // 20, 3) :]
+    training_loss = float(np.median(ending))
+    error = median_error(noise(losses), len(ending))
+    if curve.val_loss is not None and curve.val_loss < training_loss + max(MIN_RISE, 3 * error):
+        return "validation", curve.val_loss
+    return "training", training_loss
+
+
+def _is_still_falling(losses: np.ndarray, scale: float) -> bool:
+    third, last = np.array_split(losses, 4)[2:]
+    error = math.sqrt(2) * median_error(noise(losses), len(last))
+    return bool(np.median(third) - np.median(last) > max(STILL_FALLING * scale, 3 * error))
+
+
+def _is_too_short_to_stall(curve: Curve, losses: np.ndarray) -> bool:
+    return len(losses) < MIN_POINTS or curve.last_step < MIN_STALL_STEPS or curve.last_step <= curve.warmup_steps
+
+
+def _judge_against_tables(curve: Curve, unigram_loss: float, losses: np.ndarray, spikes: list[int]) -> Verdict:
+    kind, final_loss = _final_loss(curve, losses)
+    gain = unigram_loss - final_loss
+    needed = _needed_gain(curve, unigram_loss)
+    ending = f"it ended at a {kind} loss of {final_loss:.3f}, against a unigram loss of {unigram_loss:.3f}"
+    if curve.bigram_loss is not None:
+        ending += f" and a bigram loss of {curve.bigram_loss:.3f}"
+    if gain >= needed:
+        return _trained(ending, spikes)
+
+    is_short = _is_too_short_to_stall(curve, losses)
+    if is_short or (not spikes and _is_still_falling(losses, unigram_loss)):
+        if gain >= EARLY_SHARE * unigram_loss:
+            return _trained(ending, spikes)
+        state = "is too short to be called stalled" if is_short else "was still improving"
+        return Verdict(None, f"{ending}, but {state}", spikes)
+    share = "a third of the bigram table's gain" if _knows_bigram_gain(curve, unigram_loss) else "10% of that loss"
+    reason = f"{ending}, and had levelled off short of {unigram_loss - needed:.3f} ({share})"
+    return Verdict("stalled", reason, spikes)
+
+
+def _judge_alone(curve: Curve, losses: np.ndarray, spikes: list[int]) -> Verdict:
+    """Without a unigram loss, the only stall that shows is that of a run which never left its first loss."""
+    if len(losses) < MIN_POINTS:
+        return Verdict(None, f"it has {len(losses)} finite losses, and a verdict needs {MIN_POINTS}", spikes)
+    kind, final_loss = _final_loss(curve, losses)
+    first = max(losses[0], levels(losses)[0])
+    ending = f"it ended at a {kind} loss of {final_loss:.3f}, from a first loss of {losses[0]:.3f}"
+    is_from_start = curve.steps[0] <= curve.steps[1] - curve.steps[0]
+    if not is_from_start or final_loss < max(UNTRAINED_LOSS, 0.98 * first):
+        return _trained(ending, spikes)
+    if _is_too_short_to_stall(curve, losses):
+        return Verdict(None, f"{ending}, but is too short to be called stalled", spikes)
+    return Verdict("stalled", f"{ending}: it gained under 2%", spikes)
+
+
+def _trained(ending: str, spikes: list[int]) -> Verdict:
+    if not spikes:
+        return Verdict("stable", f"{ending}, with no spike")
+    count = "a spike" if len(spikes) == 1 else f"{len(spikes)} spikes, the first"
+    return Verdict("spiky", f"it recovered from {count} at step {spikes[0]:,}; {ending}", spikes)

@@ -1,0 +1,48 @@
+"""A run's loss curve, with what else is known that helps to judge it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from normlab.configs.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """Losses are in nats per token. Only `steps` and `losses` are needed."""
+
+    steps: np.ndarray  # the log's own step numbers: rising, with or without gaps
+    losses: np.ndarray  # the training loss at each of them; NaN where it was not finite
+    batch_unigram_losses: np.ndarray | None = None  # the unigram loss of each step's own batch
+    skipped_steps: Sequence[int] = ()  # without those that fp16 skips while it looks for its loss scale
+    unigram_loss: float | None = None
+    bigram_loss: float | None = None
+    val_loss: float | None = None  # after the last step: None if it was not measured, NaN if it was not finite
+    warmup_steps: int = 0
+    stopped_non_finite: bool = False  # the trainer gave up, as the loss or the gradient stayed non-finite
+
+    def __post_init__(self) -> None:
+        if self.losses.ndim != 1 or self.steps.shape != self.losses.shape:
+            raise InputError(f"The losses have the shape {self.losses.shape}. Give one number for each step.")
+        if self.batch_unigram_losses is not None and self.batch_unigram_losses.shape != self.losses.shape:
+            raise InputError("There must be one batch unigram loss for each step.")
+        if np.any(np.diff(self.steps) <= 0):
+            raise InputError("The steps must rise. Sort them, and keep one loss for each.")
+        for name, loss in (("unigram", self.unigram_loss), ("bigram", self.bigram_loss)):
+            if loss is not None and not 0 <= loss < np.inf:
+                raise InputError(f"The {name} loss is {loss}. Give it in nats per token, or leave it out.")
+
+    @property
+    def last_step(self) -> int:
+        return int(self.steps[-1]) if len(self.steps) else 0
+
+    def adjusted_losses(self) -> np.ndarray:
+        """Each loss as if its batch were of average difficulty, which removes much of the noise between batches."""
+        if self.batch_unigram_losses is None:
+            return self.losses
+        is_known = self.batch_unigram_losses > 0
+        if not is_known.any():
+            return self.losses
+        average = self.unigram_loss or np.median(self.batch_unigram_losses[is_known])
+        return self.losses * average / np.where(is_known, self.batch_unigram_losses, average)
