@@ -18,8 +18,10 @@ from normlab.data.batches import PADDING, mean_unigram_loss, validation_rows
 from normlab.model.init import initial_tensor
 from normlab.training.checkpoints import is_whole, newest_whole_checkpoint, restore_optimizer, save_checkpoint
 from normlab.training.engine import Engine, WeightSource
+from normlab.training.fingerprint import stored_fingerprint
 from normlab.training.group import Group
 from normlab.training.guard import Guard
+from normlab.training.lineage import run_lineage
 from normlab.training.preflight import Job
 from normlab.training.pretrained import find_pretrained
 from normlab.training.pruning import is_hopeless
@@ -106,13 +108,19 @@ def _restore(job: Job, group: Group) -> tuple[Engine, Guard, Past]:
         origin, checkpoint = find_checkpoint(Path(config.train.start_from).expanduser(), checked=None)
         if not is_whole(checkpoint.path, group):
             raise InputError(f"{checkpoint.path} is damaged. Restore it, or name another in train.start_from.")
+    source = None
     weights: WeightSource = partial(initial_tensor, config.model, config.train.seed)
     if checkpoint:
         log.info(f"Resuming {origin.path} after step {checkpoint.step}")
         weights = checkpoint.weight
     elif config.train.weights_from:
-        weights = find_pretrained(config.train.weights_from).weight
+        source = find_pretrained(config.train.weights_from)
+        weights = source.weight
     engine = Engine(config, job.corpus.tokenizer, job.micro_batch_size, group, weights)
+    if source:
+        source.refuse_unused(shard.name for shard in engine.shards)
+        if fingerprint := stored_fingerprint(source.checkpoint_index or {}):
+            engine.check(fingerprint, config.train.weights_from)
     guard = restore_optimizer(engine, checkpoint) if checkpoint else Guard()
     # A run may resume in another precision.
     guard.fp16_scale = (guard.fp16_scale or config.train.loss_scale) if engine.setup.precision == "fp16" else None
@@ -135,6 +143,7 @@ def _facts(job: Job, engine: Engine, unigram_loss: float) -> Json:
         "vocab_size": job.corpus.tokenizer.vocab_size,
         "epochs": max(epochs),
         "attention_kernel": earlier.get("attention_kernel"),
+        "lineage": run_lineage(config),
         "device": setup.device.type,
         "world_size": world_size,
         "micro_batch_size": engine.micro_batch_size,

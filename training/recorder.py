@@ -17,6 +17,7 @@ from normlab.training.board import Board
 from normlab.training.history import History
 from normlab.training.memory import peak_memory_mb
 from normlab.training.preflight import Job
+from normlab.training.pretrained import tokenizer_to_keep
 from normlab.training.provenance import record_start
 from normlab.training.run_folder import RunFolder
 
@@ -55,7 +56,7 @@ class Recorder:
         self.summarise("running")
         folder.write_config(config)
         with tempfile.TemporaryDirectory() as scratch:
-            self.job.corpus.tokenizer.save(Path(scratch))
+            tokenizer_to_keep(config, self.job.corpus.tokenizer).save(Path(scratch))
             files = {f"tokenizer/{path.name}": path.read_bytes() for path in Path(scratch).iterdir()}
         for name, content in files.items():
             folder.output.write(name, content)

@@ -73,7 +73,7 @@ def test_a_step_that_is_replayed_for_the_monitor_keeps_its_dropout(runs):
     settings = ["model.dropout=0.3", "train.zero_stage=3", "train.micro_batch_size=2", "monitor.first_steps=1"]
     replayed = runs.train(*settings, patch=partial(spoil_steps, {9}))
     watched = runs.train(*settings, "monitor.every=1", patch=partial(spoil_steps, {9}))
-    assert list(replayed.metrics())[4]["layer_residual_rms"] == pytest.approx(column(watched, "layer_residual_rms")[4])
+    assert list(replayed.metrics())[2]["layer_residual_rms"] == pytest.approx(column(watched, "layer_residual_rms")[2])
     assert column(replayed, "loss") == column(watched, "loss")
 
 
