@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -25,6 +25,8 @@ from normlab.configs.schema import Count, RunConfig, Section, Size
 from normlab.configs.storage import Json
 
 MAX_RUNS = 10_000
+MAX_RANKS = 65_536
+MAX_EXCLUSIONS = 1_000
 RUNG = "rung"
 
 
@@ -36,7 +38,7 @@ class StudyConfig(Section):
     search: Literal["optim.lr", "schedule.warmup_steps"] | None = None
     seeds: list[Count] | None = Field(None, min_length=1)
     exclude: list[dict[str, Any]] = Field(default_factory=list)
-    ranks: Size = 1
+    ranks: Annotated[Size, Field(le=MAX_RANKS)] = 1
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ def build_study(
             raise InputError(f"The grid cannot set {key}. Use {instead}.")
     axes = {key: values if isinstance(values, list) else [values] for key, values in grid.items()}
     axes = ({RUNG: list(ladder)} if ladder else {}) | axes
+    if len(exclude) > MAX_EXCLUSIONS:
+        raise InputError(f"`exclude` has {len(exclude):,} rules, and the limit is {MAX_EXCLUSIONS:,}. Merge some.")
     rules = [_dotted(rule) for rule in exclude]
     if unknown := next((key for rule in rules for key in rule if key not in axes), None):
         raise InputError(f"`exclude` names {unknown}, which is not in the grid.")

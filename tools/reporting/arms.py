@@ -12,23 +12,12 @@ from typing import Any, TypeVar
 from normlab.configs.storage import Json
 from normlab.tools.reporting import statistics
 from normlab.tools.reporting.runs import RATE, SEED, WARMUP, Run
+from normlab.tools.sweeping.identity import is_execution_key
 
 USABLE_SHARE = 0.9
 TRAINS_SHARE = 0.5
 SENSITIVITY_RATES = (3e-4, 3e-1)
 Item = TypeVar("Item")
-
-# Keys that cannot change a result do not split runs into arms, unless a grid asks for that.
-_BOOKKEEPING = ("monitor.", "checkpoint.", "train.eval_every", "train.prune", "train.max_minutes")
-_LAYOUT = (
-    "train.threads",
-    "train.micro_batch_size",
-    "train.zero_stage",
-    "train.compile",
-    "train.activation_checkpointing",
-    "deepspeed.",
-    "model.custom_placements",
-)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
@@ -39,7 +28,9 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
 
 
 def spelled(value: Any) -> str:
-    return value if isinstance(value, str) else f"{value:g}" if isinstance(value, float) else json.dumps(value)
+    if isinstance(value, str):
+        return value
+    return f"{value:g}" if isinstance(value, float) else json.dumps(value)
 
 
 def label_of(settings: Json, leave_out: Iterable[str] = ()) -> str:
@@ -80,6 +71,11 @@ class Arm:
     @property
     def example(self) -> Run:
         return self.best_runs[0]
+
+    @property
+    def recorded_runs(self) -> list[Run]:
+        """Those at the best rate whose metrics could be read."""
+        return [run for run in self.best_runs if len(run.history)]
 
     @property
     def loss(self) -> float:
@@ -199,13 +195,15 @@ class Family:
         return next((arm.warmup for arm in trains), None)
 
 
-def telling_keys(runs: list[Run], grid_keys: list[str]) -> list[str]:
-    """The grid's keys, and any other in which the runs differ."""
+def distinguishing_keys(runs: list[Run], grid_keys: list[str]) -> list[str]:
+    """The grid's keys, and any other that can change a result and in which the runs differ."""
+    ignored = [SEED, "model.custom_placements", *(f"{key}." for key in grid_keys)]  # a placement is told by its name
+    if len({run.summary.get("data_sha256", run.name) for run in runs if run.is_done}) == 1:
+        ignored.append("data.")
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    differing = [key for key in keys if len({spelled(run.settings.get(key)) for run in runs}) > 1]
-    same_tokens = len({run.summary.get("data_sha256", run.name) for run in runs if run.is_done}) == 1
-    ignored = (SEED, *_BOOKKEEPING, *_LAYOUT, *(["data."] if same_tokens else []), *(f"{key}." for key in grid_keys))
-    return list(dict.fromkeys([*grid_keys, *(key for key in differing if not key.startswith(ignored))]))
+    relevant = [key for key in keys if not is_execution_key(key) and not key.startswith(tuple(ignored))]
+    differing = [key for key in relevant if len({spelled(run.settings.get(key)) for run in runs}) > 1]
+    return list(dict.fromkeys([*grid_keys, *differing]))
 
 
 def settings_of(run: Run, keys: list[str]) -> Json:
@@ -219,7 +217,7 @@ def settings_of(run: Run, keys: list[str]) -> Json:
     return {key: value(key) for key in keys}
 
 
-def ground_of(run: Run) -> Json:
+def comparison_basis(run: Run) -> Json:
     """What two runs must share for their losses to be compared."""
     config, summary = run.config, run.summary
     return {
@@ -236,7 +234,7 @@ def form_arms(runs: list[Run], keys: list[str]) -> tuple[list[Arm], list[Run]]:
     repeats = []
     for run in sorted((run for run in runs if run.is_done), key=lambda run: run.config.optim.lr):
         settings = settings_of(run, [key for key in keys if key != RATE])
-        arm = arms.setdefault(json.dumps([settings, ground_of(run)]), Arm(settings, {}))
+        arm = arms.setdefault(json.dumps([settings, comparison_basis(run)]), Arm(settings, {}))
         if arm.runs.setdefault(run.config.optim.lr, {}).setdefault(run.config.train.seed, run) is not run:
             repeats.append(run)
     return list(arms.values()), repeats
@@ -245,11 +243,16 @@ def form_arms(runs: list[Run], keys: list[str]) -> tuple[list[Arm], list[Run]]:
 def form_contests(arms: list[Arm]) -> list[Contest]:
     def terms(arm: Arm) -> Hashable:
         model = arm.example.config.model
-        return arm.warmup, model.n_layer, model.d_model, model.d_ff, *ground_of(arm.example).values()
+        return arm.warmup, model.n_layer, model.d_model, model.d_ff, *comparison_basis(arm.example).values()
 
     return [Contest(group) for group in grouped(sorted(arms, key=lambda arm: arm.warmup), terms)]
 
 
 def form_families(arms: list[Arm]) -> list[Family]:
-    groups = grouped(arms, lambda arm: (arm.label([WARMUP]), *ground_of(arm.example).values()))
+    groups = grouped(arms, lambda arm: (arm.label([WARMUP]), *comparison_basis(arm.example).values()))
     return [Family(sorted(group, key=lambda arm: arm.warmup)) for group in groups]
+
+
+# Released names
+telling_keys = distinguishing_keys
+ground_of = comparison_basis

@@ -47,7 +47,8 @@ def draw_all(findings: Findings) -> Iterator[Picture]:
                 looks = list(range(len(arms)))
             lines = dict(zip(arms, looks, strict=True))
             yield _picture("rate", _loss_against_rate(contest, lines))
-            yield _picture("curves", _loss_curves(contest, lines))
+            if recorded := {arm: look for arm, look in lines.items() if arm.recorded_runs}:
+                yield _picture("curves", _loss_curves(contest, recorded))
     shown = [arm for contest in findings.contests for arm in contest.arms if arm.example.history.monitored_steps]
     for measure in HEATMAPS:
         scale = _shared_scale(shown[:MAX_HEATMAP_ARMS], measure)
@@ -94,9 +95,9 @@ def _loss_curves(contest: Contest, looks: dict[Arm, int]) -> Figure:
     figure, axes = panel(title_of(contest), xlabel="step", ylabel="training loss")
     lines = []
     for arm, look in looks.items():
-        steps = max(len(run.history) for run in arm.best_runs)
-        losses = np.empty((len(arm.best_runs), steps))
-        for row, run in zip(losses, arm.best_runs, strict=True):
+        steps = max(len(run.history) for run in arm.recorded_runs)
+        losses = np.empty((len(arm.recorded_runs), steps))
+        for row, run in zip(losses, arm.recorded_runs, strict=True):
             row[:] = run.score  # a seed that stopped early stays in the mean, at its score
             row[: len(run.history)] = np.nan_to_num(run.history.losses, nan=run.initial_loss)
         edges = np.arange(0, steps, -(-steps // min(CURVE_POINTS, max(steps // 5, 20))))

@@ -1,6 +1,5 @@
 """What the runs show, in plain sentences."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,15 +7,16 @@ from normlab.tools.reporting.arms import (
     Arm,
     Contest,
     Family,
+    comparison_basis,
+    distinguishing_keys,
     form_arms,
     form_contests,
     form_families,
-    ground_of,
     grouped,
     label_of,
-    telling_keys,
 )
-from normlab.tools.reporting.runs import WARMUP, Found, Run
+from normlab.tools.reporting.naming import renaming_notes, with_common_spellings, with_distinct_placements
+from normlab.tools.reporting.runs import WARMUP, Run, RunSet
 from normlab.tools.reporting.statistics import Difference
 
 CONDITION_KEYS = ("model.init", "model.norm")
@@ -37,19 +37,21 @@ class Findings:
     @property
     def best(self) -> Arm | None:
         """The lowest loss among the arms that share the first one's tokens: losses on others mean something else."""
-        tokens = [ground_of(arm.example)["data"] for arm in self.arms]
+        tokens = [comparison_basis(arm.example)["data"] for arm in self.arms]
         comparable = [arm for arm, own in zip(self.arms, tokens, strict=True) if own == tokens[0]]
         return min(comparable, key=lambda arm: arm.loss, default=None)
 
 
-def conclude(found: Found) -> Findings:
-    keys = telling_keys(found.runs, found.grid_keys)
-    arms, repeats = form_arms(found.runs, keys)
-    contests, families = form_contests(arms), form_families(arms)
+def conclude(found: RunSet) -> Findings:
+    runs = with_distinct_placements(with_common_spellings(found.runs, found.grid_keys))
+    keys = distinguishing_keys(runs, found.grid_keys)
+    arms, repeats = form_arms(runs, keys)
+    contests = form_contests(arms)
+    families = form_families(arms)
     answer = [*_on_warmup(families), *(line for contest in contests for line in _on_contest(contest))]
-    warnings = list(_warnings(found, arms, repeats))
+    warnings = [*_warnings(found, arms, repeats), *renaming_notes(found.runs, runs)]
     return Findings(
-        found.runs, keys, arms, contests, families, answer or ["No run has finished."], warnings, found.is_searched
+        runs, keys, arms, contests, families, answer or ["No run has finished."], warnings, found.is_searched
     )
 
 
@@ -142,8 +144,8 @@ def _on_warmup(families: list[Family]) -> Iterable[str]:
                 yield f"{subject} {'needs' if least else 'does not need'} warmup at these rates: {losses}{seeds}."
 
 
-def _warnings(found: Found, arms: list[Arm], repeats: list[Run]) -> Iterable[str]:
-    grounds = [ground_of(arm.example) for arm in arms]
+def _warnings(found: RunSet, arms: list[Arm], repeats: list[Run]) -> Iterable[str]:
+    grounds = [comparison_basis(arm.example) for arm in arms]
     if differing := [name for name in (grounds[0] if grounds else ()) if len({each[name] for each in grounds}) > 1]:
         yield f"The runs differ in {listed(differing)}. Their losses cannot be compared, so they do not compete."
     for edge in ("lowest", "highest"):
@@ -152,9 +154,6 @@ def _warnings(found: Found, arms: list[Arm], repeats: list[Run]) -> Iterable[str
     if len(arms) > 1 and (untuned := [arm.label() for arm in arms if len(arm.runs) == 1]):
         who = "each arm" if len(untuned) == len(arms) else listed(untuned)
         yield f"Only one rate was tried for {who}, so the result may not hold at their best rates."
-    for status, count in Counter(run.outcome for run in found.runs if not run.is_done).items():
-        yield f"{count} run(s) are {status}, and are left out of every mean. Start them again to finish them."
-    if found.not_started:
-        yield f"{found.not_started} run(s) of the sweep have not started."
+    yield from found.warnings()
     if repeats:
         yield f"Left out of the means, as repeats of a run's settings and seed: {listed(r.name for r in repeats)}."

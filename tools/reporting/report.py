@@ -3,7 +3,6 @@
 import base64
 import dataclasses
 import os
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
@@ -11,41 +10,45 @@ from pathlib import Path
 
 import jinja2
 
+from normlab.configs.ownership import OutputFolder
 from normlab.configs.parsing import to_yaml
-from normlab.configs.storage import Json, write_atomically, write_json
-from normlab.tools.reporting import figures, tables
+from normlab.configs.storage import Json
+from normlab.tools.reporting import figures, folders, tables
 from normlab.tools.reporting.arms import Arm, Contest, settings_of
 from normlab.tools.reporting.findings import Findings, conclude, title_of
-from normlab.tools.reporting.runs import REPORT_FILE, REPORT_VERSION, SWEEP_FILE, Run, find_runs
+from normlab.tools.reporting.runs import Run, find_runs
 from normlab.training.post_mortem import describe
 
 TERMINAL_RUNS = 32  # a longer table is left to the page
-_FIGURE_NAME = re.compile(r"(stability|rate|curves|grad_norm|residual_rms)-\d{3,}\.svg")
 
 
 def write_report(paths: Sequence[str | Path], out: Path) -> str:
     """Returns what the terminal shows."""
+    folders.check_report_folder(out)
+    is_sweep = folders.is_sweep_folder(out)
+    if is_sweep:
+        folders.check_sweep_folder(out, folders.BEST_FILE)
     findings = conclude(find_runs(paths))
-    (out / "figures").mkdir(parents=True, exist_ok=True)
-    write_json(out / REPORT_FILE, _as_json(findings, out), REPORT_VERSION)
-    write_atomically(out / "report.csv", tables.runs_csv(findings))
-    if findings.best and (out / SWEEP_FILE).is_file():
-        write_atomically(out / "best.yaml", _best_config(findings.best, out))
-    write_atomically(out / "report.html", _as_page(findings, _write_figures(findings, out / "figures")))
+    output = folders.report_output(out)
+    output.write_record(_as_json(findings, out), folders.REPORT_VERSION)
+    output.write("report.csv", tables.runs_csv(findings))
+    if findings.best and is_sweep:
+        folders.sweep_output(out).write(folders.BEST_FILE, _best_config(findings.best, out))
+    output.write("report.html", _as_page(findings, _write_figures(findings, output)))
     return _as_text(findings, out)
 
 
-def _write_figures(findings: Findings, folder: Path) -> list[Json]:
-    for stale in filter(lambda path: _FIGURE_NAME.fullmatch(path.name), list(folder.iterdir())):
-        stale.unlink()
+def _write_figures(findings: Findings, output: OutputFolder) -> list[Json]:
     counts: Counter[str] = Counter()
     written = []
     for picture in figures.draw_all(findings):
         counts[picture.kind] += 1
-        name = f"{picture.kind}-{counts[picture.kind]:03d}.svg"
-        (folder / name).write_bytes(picture.svg)
+        name = f"figures/{picture.kind}-{counts[picture.kind]:03d}.svg"
+        output.write(name, picture.svg)
         data = base64.b64encode(picture.svg).decode()
-        written.append({"kind": picture.kind, "title": picture.title, "file": f"figures/{name}", "data": data})
+        written.append({"kind": picture.kind, "title": picture.title, "file": name, "data": data})
+    for pattern in folders.FIGURE_GLOBS:
+        output.remove(pattern, keep={each["file"] for each in written})
     return written
 
 
@@ -119,7 +122,9 @@ def _as_text(findings: Findings, out: Path) -> str:
     if len(findings.runs) <= TERMINAL_RUNS:
         parts.append(f"{tables.runs_table(findings.runs).as_text()}\n{tables.RUNS_FOOTNOTE}")
     failures = [paragraph(f"{run.name} ({run.outcome}): {' '.join(lines)}") for run, lines in _autopsies(findings)]
-    parts += failures[:2] + [f"The report has {len(failures) - 2} more post-mortem(s)."] * (len(failures) > 2)
+    parts += failures[:2]
+    if len(failures) > 2:
+        parts.append(f"The report has {len(failures) - 2} more post-mortem(s).")
     parts += [f"{title_of(each)}\n{tables.arms_table(each, findings).as_text()}" for each in findings.contests]
     parts += map(paragraph, [*findings.answer, *(f"Note: {warning}" for warning in findings.warnings)])
     return "\n\n".join(["", *parts, f"Report: {out / 'report.html'}\nFigures: {out / 'figures'}"])[1:]

@@ -32,6 +32,7 @@ def number(value: float | None, spec: str = ".3g") -> str:
 def arm_figures(arm: Arm, findings: Findings) -> Json:
     family = next(family for family in findings.families if arm in family.arms)
     usable = arm.max_usable_rate
+    spike_scores = [spike_score(run.history.losses) for run in arm.recorded_runs]
     return {
         "settings": arm.settings,
         "conditions": arm.conditions,
@@ -42,7 +43,7 @@ def arm_figures(arm: Arm, findings: Findings) -> Json:
         "max_usable_lr_is_bound": usable is not None and all(arm.passes(rate) for rate in arm.runs if rate > usable),
         "least_warmup_steps": family.least_warmup,
         "lr_sensitivity": math.nan if findings.is_searched else arm.sensitivity,  # it needs the same rates for all
-        "spike_score": fmean(spike_score(run.history.losses) for run in arm.best_runs),
+        "spike_score": fmean(spike_scores) if spike_scores else math.nan,
         "tokens_per_s": fmean(run.summary.get("tokens_per_s") or math.nan for run in arm.best_runs),
     }
 
@@ -52,6 +53,7 @@ def arms_table(contest: Contest, findings: Findings) -> Table:
     rows = []
     for arm in contest.arms:
         figures = arm_figures(arm, findings)
+        usable = number(figures["max_usable_lr"], "g")
         rows.append(
             [
                 arm.label(contest.shared_keys),
@@ -59,7 +61,7 @@ def arms_table(contest: Contest, findings: Findings) -> Table:
                 f"{arm.best_rate:g}",
                 str(figures["seeds"]),
                 "leader" if arm is contest.leader else interval(contest.differences[arm]),
-                "≥ " * figures["max_usable_lr_is_bound"] + number(figures["max_usable_lr"], "g"),
+                f"≥ {usable}" if figures["max_usable_lr_is_bound"] else usable,
                 number(figures["least_warmup_steps"], "d"),
                 number(figures["lr_sensitivity"], ".3f"),
                 number(figures["spike_score"], ".2f"),
@@ -106,4 +108,5 @@ def csv_cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets the quote that makes it text."""
     if value is None or isinstance(value, int | float):
         return value
-    return "'" * spelled(value).startswith(("=", "+", "-", "@", "\t", "\r")) + spelled(value)
+    text = spelled(value)
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

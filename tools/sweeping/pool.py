@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -19,10 +20,12 @@ from normlab.configs.cores import requested_threads, usable_cores
 from normlab.configs.errors import EXIT_DIVERGED, EXIT_RESUMABLE, InputError
 from normlab.configs.schema import RunConfig
 from normlab.training.launch import Launch
+from normlab.training.run_folder import RunFolder
 from normlab.training.runner import run
 
 LOG_FILE = "train.log"
 SLOW_IMPORTS = ("deepspeed.runtime.zero.muon.muon_optimizer", "normlab.training.loop")  # ZeRO imports the first
+MAX_CPU_RANKS = 256  # of one run, each a process on this machine
 SAVE_TIME_S = 25  # what runs get to save in, once the sweep is stopped
 
 
@@ -33,11 +36,15 @@ class Attempt:
     started: float
     status: int = 0  # of the first rank to fail; negative for a signal
     seconds: float = 0.0
+    log_start: int = 0  # the bytes that earlier attempts left in the log
 
 
 class Pool:
     def __init__(self, ranks: int, jobs: int | None = None) -> None:
-        self.ranks, self.gpus = ranks, _visible_gpus()
+        self.ranks = ranks
+        self.gpus = _visible_gpus()
+        if not self.gpus and ranks > MAX_CPU_RANKS:
+            raise InputError(f"The study wants {ranks:,} ranks a run, and a CPU takes {MAX_CPU_RANKS}. Use --slurm.")
         if self.gpus and ranks > len(self.gpus):
             raise InputError(f"The study wants {ranks} ranks a run, and {len(self.gpus)} GPU(s) are visible.")
         self.slots = jobs or max((len(self.gpus) or usable_cores()) // ranks, 1)
@@ -67,12 +74,26 @@ class Pool:
         if self.gpus:
             mine = [self.gpus[(slot * self.ranks + rank) % len(self.gpus)] for rank in range(self.ranks)]
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
-        Path(config.out_dir).mkdir(parents=True, exist_ok=True)
+        log_start = prepare_attempt(RunFolder(Path(config.out_dir)))
         launches = [Launch(rank, self.ranks, rank, meeting) for rank in range(self.ranks)]
         processes = [self._context.Process(target=_rank, args=(config, each, environment)) for each in launches]
         for process in processes:
             process.start()
-        return Attempt(config, processes, time.monotonic())
+        return Attempt(config, processes, time.monotonic(), log_start=log_start)
+
+
+def prepare_attempt(folder: RunFolder) -> int:
+    """Claims the log, and clears the last attempt's error so that it cannot pass for this one's.
+
+    Returns the log's length.
+    """
+    folder.output.claim(LOG_FILE)
+    with suppress(InputError):  # a new run has no summary
+        summary = folder.summary()
+        if summary.pop("error", None):
+            folder.write_summary(summary | {"status": "interrupted"})
+    with (folder.path / LOG_FILE).open("ab") as log:
+        return log.tell()
 
 
 def process_context() -> Any:
@@ -90,7 +111,8 @@ def _visible_gpus() -> list[str]:
         return []
     import torch
 
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return named.split(",")[:count] if named else [str(index) for index in range(count)]
 
 
@@ -101,7 +123,8 @@ def _has_ended(attempt: Attempt) -> bool:
         _stop(attempt.processes, patience=0)  # the other ranks would wait for this one
     elif None in statuses:
         return False
-    attempt.status, attempt.seconds = (failures or statuses)[0], time.monotonic() - attempt.started
+    attempt.status = (failures or statuses)[0]
+    attempt.seconds = time.monotonic() - attempt.started
     return True
 
 

@@ -6,26 +6,28 @@ from pathlib import Path
 
 from normlab.configs.locking import sole_writer
 from normlab.configs.parsing import to_yaml
-from normlab.configs.storage import write_atomically
 from normlab.configs.study import Study
+from normlab.tools.reporting.folders import SCRIPT_FILE, check_sweep_folder, sweep_output
 from normlab.tools.sweeping.pool import LOG_FILE
-from normlab.tools.sweeping.sweep_folder import Agenda
+from normlab.tools.sweeping.sweep_folder import RunQueue
+from normlab.training.run_folder import RunFolder
 
-SCRIPT_FILE = "sweep.sbatch"
 JOB_FILE = "job.yaml"
 _TRAIN_SCRIPT = Path(__file__).parents[1] / "train.sbatch"
 
 
 def write_job_array(study: Study, out: Path, jobs: int | None) -> int:
     """Returns the number of tasks."""
-    agenda = Agenda(study, out)
+    check_sweep_folder(out, SCRIPT_FILE)
+    queue = RunQueue(study, out)
     with sole_writer(out):
-        todo = agenda.due()
+        todo = queue.due()
         for config in todo:
-            Path(config.out_dir).mkdir(parents=True, exist_ok=True)
-            write_atomically(Path(config.out_dir, JOB_FILE), to_yaml(config.model_dump(mode="json")))
+            output = RunFolder(Path(config.out_dir)).output
+            output.claim(LOG_FILE)
+            output.write(JOB_FILE, to_yaml(config.model_dump(mode="json")))
         if todo:
-            write_atomically(out / SCRIPT_FILE, _script([config.out_dir for config in todo], study.ranks, jobs))
+            sweep_output(out).write(SCRIPT_FILE, _script([config.out_dir for config in todo], study.ranks, jobs))
     return len(todo)
 
 
