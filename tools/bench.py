@@ -37,38 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         from normlab.tools.benchmarking.comparisons import benchmark
 
         result = benchmark(config, args.only, args.seconds, Path(scratch))
-    print(json.dumps({"format_version": FORMAT_VERSION, **result}) if args.json else _as_text(result))
+    print(json.dumps({"format_version": FORMAT_VERSION, **result.as_json()}) if args.json else result.as_text())
     return 0
-
-
-def _as_text(result: dict) -> str:
-    from normlab.tools.reporting.tables import Table, number
-
-    machine, theirs = result["hardware"], result["transformers"]
-    formats = {"tokens_per_s": ",.0f", "step_s": ".4f", "peak_memory_mb": ",.0f", "share_of_peak": ".0%", "steps": "d"}
-    sides = {"normlab": result["normlab"]} | ({theirs["architecture"]: theirs} if theirs else {})
-    rows = [[name, *(number(side[key], spec) for key, spec in formats.items())] for name, side in sides.items()]
-    parts = [
-        f"{result['params']:,} parameters on {machine['gpu'] or machine['cpu']}: {result['precision']}, "
-        f"ZeRO {result['zero_stage']}, {result['threads']} thread(s){', compiled' * result['compiled']}",
-        Table(["", "tokens/s", "s a step", "peak MB", "of the matmul peak", "steps timed"], rows).as_text(),
-    ]
-    if theirs:
-        low, high = result["speedup_range"]
-        parts.append(
-            f"normlab runs at {result['speedup']:.2f} times its speed; single turns gave {low:.2f} to {high:.2f}."
-        )
-    if result["costs"]:
-        rows = [
-            [
-                f"{cost['key']}={cost['value']}",
-                number(cost["step_time_ratio"], ".2f"),
-                number(cost["peak_memory_mb"], ",.0f"),
-            ]
-            for cost in result["costs"]
-        ]
-        parts.append(Table(["with", "step time, relative", "peak MB"], rows).as_text())
-    return "\n\n".join(parts)
 
 
 if __name__ == "__main__":

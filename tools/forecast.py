@@ -21,30 +21,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (sweeps := [word for word in args.sweeps if word not in overrides]):
         parser.error("name a sweep")
 
-    from normlab.configs.loading import load_config, with_changes
-    from normlab.tools.reporting.runs import find_runs
+    from normlab.configs.loading import load_config
 
-    target, found = load_config(args.config, overrides), find_runs(sweeps)
-    trained = find_runs([args.outcome]) if args.outcome else None
+    target = load_config(args.config, overrides)
+    for path in filter(None, [*sweeps, args.outcome]):  # before the slow imports
+        if not Path(path).expanduser().is_dir():
+            raise InputError(f"There is no run in {path}. Give a run's out_dir, a sweep, or a folder of runs.")
 
-    from normlab.tools.forecasting.outlook import outcome_of, outlook
-    from normlab.tools.forecasting.rungs import rungs_of
-    from normlab.tools.forecasting.writing import write_forecast
-    from normlab.tools.reporting.arms import grouped
+    from normlab.tools.forecasting.forecasts import run_forecast
 
-    rungs, outcomes = rungs_of(found), rungs_of(trained) if trained else []
-    if not rungs:
-        raise InputError(f"No run in {', '.join(sweeps)} has finished. Run the sweep first.")
-    placements, targets = {}, {}
-    for alike in grouped(rungs, lambda rung: rung.config.model.placement):
-        model = alike[0].config.model
-        name = model.placement
-        targets[name] = with_changes(target, {"model": model.model_dump(include={"placement", "custom_placements"})})
-        placements[name] = outlook(alike, targets[name])
-        placements[name]["outcome"] = outcome_of(placements[name], outcomes, targets[name])
-    if trained and not any(entry["outcome"] for entry in placements.values()):
-        raise InputError(f"{args.outcome} has no finished run with the target's size and settings. Check --outcome.")
-    print(write_forecast(dict(sorted(placements.items())), targets, target, rungs + outcomes, args.out))
+    print(run_forecast(sweeps, target, args.out, args.outcome))
     return 0
 
 

@@ -90,3 +90,9 @@ def test_the_124m_model_takes_real_steps_on_two_ranks_under_zero_3(runs, tmp_pat
     first, second = column(run, "loss")
     assert run.summary()["params"] == pytest.approx(124e6, rel=0.01) and second < first - 0.5
     shutil.rmtree(run.path)
+
+
+@pytest.mark.parametrize("device", ["none", "cpu"])
+def test_only_real_offloading_gets_a_warning(capsys, device):
+    assert main(["plan", "--config=gpt_124m", f"deepspeed.zero_optimization.offload_optimizer.device={device}"]) == 0
+    assert ("offloading" in capsys.readouterr().err) == (device == "cpu")

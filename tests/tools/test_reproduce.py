@@ -1,3 +1,6 @@
+import pytest
+import torch
+
 from normlab.cli import main
 from normlab.tools.reproducing import theory, toys
 from tests.support import strict_json
@@ -24,3 +27,14 @@ def test_a_claim_that_fails_is_reported_so(tmp_path, monkeypatch, capsys):
     assert verdicts(tmp_path) == {"stack_depth": False}
     assert "DOES NOT HOLD" in capsys.readouterr().out
     assert main(["reproduce", "stack_dept", "--out", str(tmp_path)]) == 2
+
+
+@pytest.mark.parametrize(("norm", "kind"), [("rmsnorm", torch.nn.RMSNorm), ("layernorm", torch.nn.LayerNorm)])
+def test_norm_speed_times_real_gradients_through_each_norms_own_kernel(norm, kind):
+    model = toys.timed_model(norm)
+    rows = torch.randint(256, (2, 9), generator=torch.Generator().manual_seed(0))
+    with torch.profiler.profile() as profile:
+        toys.timed_pass(model, rows)
+    assert all(parameter.grad.abs().max() > 0 for parameter in model.parameters())
+    assert {type(module) for module in model.modules() if "Norm" in type(module).__name__} == {kind}
+    assert any("layer_norm" in event.name for event in profile.events()) == (norm == "layernorm")

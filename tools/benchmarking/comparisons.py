@@ -13,6 +13,7 @@ from normlab.configs.loading import with_changes
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import RunConfig
 from normlab.configs.storage import Json
+from normlab.tools.benchmarking.records import Benchmark, Cost, Timing
 from normlab.tools.benchmarking.trainers import train_normlab, train_transformers
 from normlab.tools.benchmarking.turns import Contender, race, started
 from normlab.training.costs import GPUS, flops_per_token, gpu_named
@@ -26,51 +27,61 @@ HEADLINE_FACTOR = 4  # the comparison with transformers runs this much longer th
 _FACTS = ("params", "device", "precision", "zero_stage", "compiled", "threads", "micro_batch_size")
 
 
-def benchmark(config: RunConfig, parts: Sequence[str], seconds: float, scratch: Path) -> Json:
+def benchmark(config: RunConfig, parts: Sequence[str], seconds: float, scratch: Path) -> Benchmark:
     endless = {"train.steps": 10**9, "train.eval_every": 0, "checkpoint.every": 0, "train.max_minutes": None}
     quiet = {"monitor.first_steps": 1, "monitor.profile_steps": [], "train.prune": False, "train.start_from": None}
     config = _changed(config, endless | quiet, scratch / "normlab")
-    tokens = config.train.batch_size * config.model.seq_len
-
-    def figures(contender: Contender) -> Json:
-        step_s = fmean(contender.step_seconds)
-        steps = len(contender.step_seconds) * contender.steps_per_turn
-        return {
-            "tokens_per_s": tokens / step_s,
-            "step_s": step_s,
-            "peak_memory_mb": contender.peak_memory_mb,
-            "steps": steps,
-        }
-
     with started(train_normlab, config) as ours:
         summary = RunFolder(Path(config.out_dir)).summary()
-        result: Json = {key: summary[key] for key in _FACTS} | {"transformers": None, "costs": []}
+        peak = _peak_flops(summary)
+        flops = flops_per_token(config.model, summary["vocab_size"])
+
+        def timing(contender: Contender, architecture: str | None = None) -> Timing:
+            step_s = fmean(contender.step_seconds)
+            tokens_per_s = config.train.batch_size * config.model.seq_len / step_s
+            steps = len(contender.step_seconds) * contender.steps_per_turn
+            share_of_peak = tokens_per_s * flops / peak if peak else None
+            return Timing(architecture, tokens_per_s, step_s, contender.peak_memory_mb, steps, share_of_peak)
+
+        transformers = speedup = speedup_range = None
         if "transformers" in parts:
             same = {f"train.{key}": summary[key] for key in ("precision", "threads")}
             with started(train_transformers, _changed(config, same, scratch / "transformers")) as theirs:
                 race([ours, theirs], HEADLINE_FACTOR * seconds)
-            speedups = [t / o for o, t in zip(ours.step_seconds, theirs.step_seconds, strict=True)]
-            result["transformers"] = {"architecture": (scratch / "transformers.class").read_text(), **figures(theirs)}
-            result["speedup"] = fmean(theirs.step_seconds) / fmean(ours.step_seconds)
-            result["speedup_range"] = [min(speedups), max(speedups)]
+            transformers = timing(theirs, (scratch / "transformers.class").read_text())
+            speedup = fmean(theirs.step_seconds) / fmean(ours.step_seconds)
+            by_turn = [t / o for o, t in zip(ours.step_seconds, theirs.step_seconds, strict=True)]
+            speedup_range = [min(by_turn), max(by_turn)]
         else:
             race([ours], HEADLINE_FACTOR * seconds)
-        result["normlab"] = figures(ours)
-        for number, (key, value) in enumerate(_variations(config, summary, parts)):
-            result["costs"].append({"key": key, "value": value})
-            try:
-                with started(train_normlab, _changed(config, {key: value}, scratch / str(number))) as other:
-                    race([ours, other], seconds)
-                ratio = fmean(other.step_seconds) / fmean(ours.step_seconds)
-                result["costs"][-1] |= {"step_time_ratio": ratio, "peak_memory_mb": other.peak_memory_mb}
-                log.info(f"{key}={value}: {ratio:.2f} times the step time")
-            except InputError as error:
-                result["costs"][-1] |= {"step_time_ratio": None, "peak_memory_mb": None, "error": str(error)}
-                log.warning(f"{key}={value} was not timed: {error}")
-    peak, flops = _peak_flops(summary), flops_per_token(config.model, summary["vocab_size"])
-    for side in filter(None, (result["normlab"], result["transformers"])):
-        side["share_of_peak"] = peak and side["tokens_per_s"] * flops / peak
-    return result | {"peak_flops": peak, "hardware": hardware(summary["device"]), "versions": versions()}
+        normlab = timing(ours)
+        costs = [
+            _cost(ours, config, key, value, seconds, scratch / str(number))
+            for number, (key, value) in enumerate(_variations(config, summary, parts))
+        ]
+    return Benchmark(
+        **{key: summary[key] for key in _FACTS},
+        transformers=transformers,
+        costs=costs,
+        speedup=speedup,
+        speedup_range=speedup_range,
+        normlab=normlab,
+        peak_flops=peak,
+        hardware=hardware(summary["device"]),
+        versions=versions(),
+    )
+
+
+def _cost(ours: Contender, config: RunConfig, key: str, value: object, seconds: float, folder: Path) -> Cost:
+    try:
+        with started(train_normlab, _changed(config, {key: value}, folder)) as other:
+            race([ours, other], seconds)
+    except InputError as error:
+        log.warning(f"{key}={value} was not timed: {error}")
+        return Cost(key, value, error=str(error))
+    ratio = fmean(other.step_seconds) / fmean(ours.step_seconds)
+    log.info(f"{key}={value}: {ratio:.2f} times the step time")
+    return Cost(key, value, ratio, other.peak_memory_mb)
 
 
 def _changed(config: RunConfig, changes: Json, folder: Path) -> RunConfig:

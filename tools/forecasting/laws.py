@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
+from normlab.configs.records import Record
+
 CONFIDENCE = 0.9
 SIZE_WEIGHT = 2  # the slopes change along a ladder, so those at its top count most
 LEAST_NOISE = 0.1  # in the log: a few rungs can lie on a line by chance
@@ -21,7 +23,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Prediction:
+class Prediction(Record):
     value: float
     low: float
     high: float
@@ -72,8 +74,9 @@ def _fit(points: Sequence[Point], size_weight: float) -> tuple[np.ndarray, np.nd
     design, measured = _terms(points), np.log([point.value for point in points])
     is_bound, inverse = np.array([point.is_lower_bound for point in points]), _solver(points, size_weight)
     values = measured
-    for _ in range(500 * is_bound.any()):
-        values = np.where(is_bound, np.maximum(measured, design @ inverse @ values), measured)
+    if is_bound.any():
+        for _ in range(500):
+            values = np.where(is_bound, np.maximum(measured, design @ inverse @ values), measured)
     return inverse @ values, values - design @ inverse @ values
 
 

@@ -1,12 +1,14 @@
 """What a placement's ladder says about a target, and how far that can be trusted."""
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from normlab.configs.schema import RunConfig
 from normlab.configs.storage import Json
 from normlab.tools.forecasting.laws import Point, Prediction, predict
+from normlab.tools.forecasting.records import Extrapolation, Forecast, Kind
 from normlab.tools.forecasting.rungs import DECISIVE, Rung, block_params, ladder_for, recipe_of
 
 # How far past its largest rung the method has been checked by training the target: docs/findings.md.
@@ -17,39 +19,56 @@ MAX_INTERVAL = 100.0  # high over low
 FP16_MAX = 65504.0
 
 
-def outlook(rungs: list[Rung], target: RunConfig) -> Json:
+@dataclass(frozen=True)
+class _Edge:
+    """What can be said of the target's largest usable rate."""
+
+    kind: Kind
+    reason: str
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+def outlook(rungs: list[Rung], target: RunConfig) -> Forecast:
     """`rungs` are one placement's, and `target` has that placement."""
     ladder, differences = ladder_for(rungs, target)
-    reach, size = _reach(ladder, target), Point(target.model.n_layer, target.model.d_model)
+    reach = _reach(ladder, target)
+    size = Point(target.model.n_layer, target.model.d_model)
     edge = _law(ladder, size, lambda rung: rung.edge, lambda rung: rung.failing_lr is None)
     result = _edge(ladder, target, differences, edge)
-    is_estimate = result["kind"] == "estimate"
+    is_estimate = result.kind == "estimate"
     laws = {
         "max_usable_lr": edge,
         "best_lr": _law([rung for rung in ladder if rung.best_is_inside], size, lambda rung: rung.best_lr),
         "init_grad_norm": _law(ladder, size, lambda rung: rung.init_grad_norm),
         "residual_peak": _law([rung for rung in ladder if rung.edge], size, lambda rung: rung.residual_peak),
     }
-    if result["kind"] == "declined":
+    if result.kind == "declined":
         laws = dict.fromkeys(laws)
     elif not is_estimate:
         laws["max_usable_lr"] = None
     doubts = _doubts(ladder, reach, differences, edge)
     best = laws["best_lr"].value if laws["best_lr"] else math.inf
-    return result | {
-        "safety": _safety(result, target.optim.lr, _too_low(ladder, best), doubts),
-        "doubts": doubts,
-        "fp16_overflows": _overflows(laws["residual_peak"], doubts),
-        "launch_lr": float(f"{min(best, result['low']):.2g}") if is_estimate else None,
-        "extrapolation": reach,
-        "holdout_ratio": edge.holdout_ratio if edge and is_estimate else None,
-        "largest_rung_lr": ladder[-1].max_usable_lr,
-        "laws": {name: law and asdict(law) for name, law in laws.items()},
-        "rungs": [rung.as_json() for rung in ladder],
-    }
+    return Forecast(
+        kind=result.kind,
+        max_usable_lr=result.value,
+        low=result.low,
+        high=result.high,
+        reason=result.reason,
+        safety=_safety(result, target.optim.lr, _too_low(ladder, best), doubts),
+        doubts=doubts,
+        fp16_overflows=_overflows(laws["residual_peak"], doubts),
+        launch_lr=float(f"{min(best, edge.low):.2g}") if edge and is_estimate else None,
+        extrapolation=reach,
+        holdout_ratio=edge.holdout_ratio if edge and is_estimate else None,
+        largest_rung_lr=ladder[-1].max_usable_lr,
+        laws=laws,
+        rungs=[rung.as_json() for rung in ladder],
+    )
 
 
-def outcome_of(forecast: Json, trained: list[Rung], target: RunConfig) -> Json | None:
+def outcome_of(forecast: Mapping[str, Any], trained: list[Rung], target: RunConfig) -> Json | None:
     """What the target really did, if it is among `trained`."""
 
     def identity(config: RunConfig) -> tuple:
@@ -75,52 +94,46 @@ def _law(
     return predict(points, size)
 
 
-def _reach(ladder: list[Rung], target: RunConfig) -> Json:
-    """The target's size over the ladder's largest."""
-    return {
-        "params": block_params(target.model) / ladder[-1].params,
-        "n_layer": target.model.n_layer / max(rung.config.model.n_layer for rung in ladder),
-        "d_model": target.model.d_model / max(rung.config.model.d_model for rung in ladder),
-        "steps": target.train.steps / max(rung.config.train.steps for rung in ladder),
-    }
+def _reach(ladder: list[Rung], target: RunConfig) -> Extrapolation:
+    return Extrapolation(
+        params=block_params(target.model) / ladder[-1].params,
+        n_layer=target.model.n_layer / max(rung.config.model.n_layer for rung in ladder),
+        d_model=target.model.d_model / max(rung.config.model.d_model for rung in ladder),
+        steps=target.train.steps / max(rung.config.train.steps for rung in ladder),
+    )
 
 
-def _edge(ladder: list[Rung], target: RunConfig, differences: list[str], law: Prediction | None) -> Json:
-    def answer(
-        kind: str, reason: str, value: float | None = None, low: float | None = None, high: float | None = None
-    ) -> Json:
-        return {"kind": kind, "max_usable_lr": value, "low": low, "high": high, "reason": reason}
-
+def _edge(ladder: list[Rung], target: RunConfig, differences: list[str], law: Prediction | None) -> _Edge:
     largest = ladder[-1]
     if key := next((key for key in differences if key in DECISIVE), None):
         theirs, ours = recipe_of(largest.config)[key], recipe_of(target)[key]
-        return answer(
+        return _Edge(
             "declined", f"the ladder has {key}={theirs}, and the target {ours}. Run a ladder with the target's"
         )
     if len({(rung.config.model.n_layer, rung.config.model.d_model) for rung in ladder}) < 3:
-        return answer("declined", "a law needs three sizes or more. Add rungs")
+        return _Edge("declined", "a law needs three sizes or more. Add rungs")
     for key in ("n_layer", "d_model"):
         sizes, wanted = [getattr(rung.config.model, key) for rung in ladder], getattr(target.model, key)
         span = (max(sizes) / min(sizes)) ** MAX_SPANS
         if not min(sizes) / span <= wanted <= max(sizes) * span:
             spanned = f"model.{key} from {min(sizes)} to {max(sizes)}"
-            return answer("declined", f"a ladder with {spanned} cannot speak for {wanted}. Add rungs nearer to it")
+            return _Edge("declined", f"a ladder with {spanned} cannot speak for {wanted}. Add rungs nearer to it")
     if largest.edge is None and block_params(target.model) >= largest.params:
         reason = f"on the largest rung no rate that was tried, from {largest.lowest_lr:g} up, learned on every seed"
-        return answer("bound", reason, largest.lowest_lr, high=largest.lowest_lr)
+        return _Edge("bound", reason, largest.lowest_lr, high=largest.lowest_lr)
     if any(rung.edge is None for rung in ladder):
-        return answer("declined", "on some rungs no rate learned on every seed. Give them more steps, or other rates")
+        return _Edge("declined", "on some rungs no rate learned on every seed. Give them more steps, or other rates")
     if largest.failing_lr is None:
         reason = "the largest rung's edge lies above its grid, and the target's may be lower. Extend the grid"
-        return answer("bound", reason, largest.edge, low=largest.edge)
+        return _Edge("bound", reason, largest.edge, low=largest.edge)
     if law is None:
-        return answer("declined", "too few rungs have their edge inside the grid to tell depth from width. Add some")
+        return _Edge("declined", "too few rungs have their edge inside the grid to tell depth from width. Add some")
     if law.high > MAX_INTERVAL * law.low:
-        return answer("declined", "the rungs scatter too widely around any law. Add rungs or seeds")
-    return answer("estimate", "a power law in depth and width", law.value, law.low, law.high)
+        return _Edge("declined", "the rungs scatter too widely around any law. Add rungs or seeds")
+    return _Edge("estimate", "a power law in depth and width", law.value, law.low, law.high)
 
 
-def _doubts(ladder: list[Rung], reach: Json, differences: list[str], law: Prediction | None) -> list[str]:
+def _doubts(ladder: list[Rung], reach: Extrapolation, differences: list[str], law: Prediction | None) -> list[str]:
     """Each way in which this forecast goes beyond those that were checked."""
     doubts = [
         f"{key} is {reach[key]:.3g} times the ladder's, and up to {limit:g} is tested"
@@ -142,14 +155,16 @@ def _too_low(ladder: list[Rung], best_lr: float) -> float:
     return max(shares, default=0.0) * (best_lr if best_lr < math.inf else ladder[-1].best_lr)
 
 
-def _safety(result: Json, rate: float, too_low: float, doubts: list[str]) -> str:
-    if result["high"] is not None and rate > result["high"]:
+def _safety(result: _Edge, rate: float, too_low: float, doubts: list[str]) -> str:
+    if result.high is not None and rate > result.high:
         return "unsafe"
-    if result["kind"] != "estimate":
+    if result.kind != "estimate":
         return "unknown"
-    if rate > result["low"]:
+    if result.low is not None and rate > result.low:
         return "uncertain"
-    return "too_low" if rate <= too_low else "untested" if doubts else "safe"
+    if rate <= too_low:
+        return "too_low"
+    return "untested" if doubts else "safe"
 
 
 def _overflows(peak: Prediction | None, doubts: list[str]) -> bool | None:

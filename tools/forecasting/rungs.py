@@ -6,11 +6,12 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from normlab.configs.loading import flatten
 from normlab.configs.schema import ModelConfig, RunConfig
 from normlab.configs.storage import Json
-from normlab.tools.reporting.arms import USABLE_SHARE, Arm, form_arms, grouped, telling_keys
-from normlab.tools.reporting.runs import Found
+from normlab.tools.reporting.arms import USABLE_SHARE, Arm, distinguishing_keys, form_arms, grouped
+from normlab.tools.reporting.naming import with_common_spellings, with_distinct_placements
+from normlab.tools.reporting.runs import RunSet
+from normlab.tools.sweeping.identity import resolved_settings
 from normlab.training.costs import parameter_shapes
 
 _SIZE = {f"model.{key}" for key in ("n_layer", "d_model", "n_head", "n_kv_head", "d_ff")} | {"train.steps"}
@@ -26,8 +27,11 @@ def block_params(model: ModelConfig) -> int:
 
 def recipe_of(config: RunConfig) -> Json:
     """The settings that can move the edge, but for the size and the placement."""
-    settings = flatten(config.model_dump(mode="json", exclude={"model": {"custom_placements"}}))
-    return {key: value for key, value in settings.items() if key.startswith(_RECIPE) and key not in _FREE}
+    return {
+        key: value
+        for key, value in resolved_settings(config).items()
+        if key.startswith(_RECIPE) and key not in _FREE and not key.startswith("model.custom_placements.")
+    }
 
 
 @dataclass(frozen=True)
@@ -48,14 +52,15 @@ class Rung:
 
     @classmethod
     def of(cls, arm: Arm) -> "Rung":
-        usable, config = arm.max_usable_rate, arm.example.config
+        usable = arm.max_usable_rate
+        config = arm.example.config
         failing = min((rate for rate in arm.runs if usable and rate > usable and not arm.passes(rate)), default=None)
         slow = [
             rate
             for rate, runs in arm.runs.items()
             if rate < arm.best_rate and not all(run.has_learned for run in runs.values())
         ]
-        gradients = [run.history.layers("grad_norm")[:1] for run in arm.best_runs]
+        gradients = [run.history.layers("grad_norm")[:1] for run in arm.recorded_runs]
         norms = [float(np.linalg.norm(by_block)) for by_block in gradients]
         peaks = [run.history.layers("residual_max") for run in arm.runs[usable or arm.best_rate].values()]
         return cls(
@@ -70,7 +75,7 @@ class Rung:
             failing_lr=failing,
             edge=_crossing(arm, usable, failing) if usable and failing else usable,
             best_is_inside=arm.has_learned and len(arm.runs) > 1 and arm.edge is None,
-            init_grad_norm=geometric_mean(norms) if all(norm > 0 for norm in norms) else math.nan,
+            init_grad_norm=geometric_mean(norms) if norms and all(norm > 0 for norm in norms) else math.nan,
             residual_peak=float(np.max([each.max() if each.size else math.nan for each in peaks])),
         )
 
@@ -93,9 +98,10 @@ def _crossing(arm: Arm, usable: float, failing: float) -> float:
     return usable * (failing / usable) ** way
 
 
-def rungs_of(found: Found) -> list[Rung]:
+def rungs_of(found: RunSet) -> list[Rung]:
     """Smallest first."""
-    arms, _ = form_arms(found.runs, telling_keys(found.runs, found.grid_keys))
+    runs = with_distinct_placements(with_common_spellings(found.runs, found.grid_keys))
+    arms, _ = form_arms(runs, distinguishing_keys(runs, found.grid_keys))
     return sorted(map(Rung.of, arms), key=lambda rung: (rung.params, rung.config.model.n_layer))
 
 

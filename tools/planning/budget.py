@@ -1,13 +1,14 @@
 """A config's size, cost and memory on some hardware, and a layout that fits it."""
 
+import itertools
 from dataclasses import dataclass
 
 import psutil
 import torch
 
 from normlab.configs.schema import RunConfig
-from normlab.configs.storage import Json
 from normlab.tools.planning.footprint import Footprint
+from normlab.tools.planning.records import Fit, Plan
 from normlab.training.costs import GPUS, flops_per_token, gpu_named
 from normlab.training.hardware import choose_precision
 from normlab.training.preflight import choose_micro_batch_size
@@ -37,8 +38,9 @@ class Target:
         return cls(name or DEFAULT_GPU, "cuda", ranks or 1, gpu.memory_gb * 1e9, gpu.tflops * 1e12)
 
 
-def budget(config: RunConfig, vocab_size: int, target: Target, mfu: float) -> Json:
-    train, micro_batch_size = config.train, choose_micro_batch_size(config, target.ranks)
+def budget(config: RunConfig, vocab_size: int, target: Target, mfu: float) -> Plan:
+    train = config.train
+    micro_batch_size = choose_micro_batch_size(config, target.ranks)
     is_elsewhere = target.device == "cuda" and train.precision == "auto"
     precision = "bf16" if is_elsewhere else choose_precision(config, torch.device(target.device))
     footprint = Footprint(config, vocab_size, target.device, precision, target.ranks)
@@ -48,34 +50,39 @@ def budget(config: RunConfig, vocab_size: int, target: Target, mfu: float) -> Js
     by_stage = {
         stage: footprint.peak_bytes(stage, micro_batch_size, train.activation_checkpointing) for stage in range(4)
     }
-    return {
-        "params": footprint.params,
-        "vocab_size": vocab_size,
-        "tokens": tokens,
-        "flops": flops,
-        "checkpoint_gb": footprint.checkpoint_bytes / 1e9,
-        "hardware": target.name,
-        "gpus": target.ranks,
-        "memory_gb": target.memory_bytes / 1e9,
-        "precision": precision,
-        "mfu": mfu if gpu_hours else None,
-        "gpu_hours": gpu_hours,
-        "micro_batch_size": micro_batch_size,
-        "memory_gb_by_stage": {str(stage): size / 1e9 for stage, size in by_stage.items()},
-        "fit": _fit(config, footprint, target),
-    }
+    return Plan(
+        params=footprint.params,
+        vocab_size=vocab_size,
+        tokens=tokens,
+        flops=flops,
+        checkpoint_gb=footprint.checkpoint_bytes / 1e9,
+        hardware=target.name,
+        gpus=target.ranks,
+        memory_gb=target.memory_bytes / 1e9,
+        precision=precision,
+        mfu=mfu if gpu_hours else None,
+        gpu_hours=gpu_hours,
+        micro_batch_size=micro_batch_size,
+        memory_gb_by_stage={str(stage): size / 1e9 for stage, size in by_stage.items()},
+        fit=_fit(config, footprint, target),
+    )
 
 
-def _fit(config: RunConfig, footprint: Footprint, target: Target) -> Json | None:
+def _fit(config: RunConfig, footprint: Footprint, target: Target) -> Fit | None:
     """Recomputing costs most, then ZeRO 3, then a small micro-batch. Stage 1 overlaps its exchange, and 0 does not."""
     unset = config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_size": None})})
-    largest, share = choose_micro_batch_size(unset, target.ranks), config.train.batch_size // target.ranks
+    largest = choose_micro_batch_size(unset, target.ranks)
+    share = config.train.batch_size // target.ranks
     sizes = [size for size in range(largest, 0, -1) if share % size == 0]
-    groups = [(0,)] if target.ranks == 1 else [(1, 2) if target.device == "cuda" else (0, 1, 2), (3,)]
-    for recompute in (False, True):
-        for stage, size in ((stage, size) for stages in groups for size in sizes for stage in stages):
+    if target.ranks == 1:
+        stage_groups = [[0]]
+    elif target.device == "cuda":
+        stage_groups = [[1, 2], [3]]
+    else:
+        stage_groups = [[0, 1, 2], [3]]
+    for recompute, stages, size in itertools.product((False, True), stage_groups, sizes):
+        for stage in stages:
             needed = footprint.peak_bytes(stage, size, recompute)
             if needed <= USABLE_SHARE * target.memory_bytes:
-                settings = {"zero_stage": stage, "micro_batch_size": size, "activation_checkpointing": recompute}
-                return settings | {"memory_gb": needed / 1e9}
+                return Fit(stage, size, recompute, needed / 1e9)
     return None

@@ -23,7 +23,10 @@ HEAP_SLACK = 1.4  # the holes between the tensors that training.memory keeps on 
 
 class Footprint:
     def __init__(self, config: RunConfig, vocab_size: int, device: str, precision: str, ranks: int) -> None:
-        self.config, self.vocab_size, self.device, self.ranks = config, vocab_size, device, ranks
+        self.config = config
+        self.vocab_size = vocab_size
+        self.device = device
+        self.ranks = ranks
         self.dtype = DTYPES[precision]
         shapes = parameter_shapes(config.model, vocab_size)
         self.params = sum(shape.numel() for shape in shapes.values())
@@ -36,8 +39,10 @@ class Footprint:
 
     def peak_bytes(self, stage: int, micro_batch_size: int, recompute: bool) -> float:
         """The state, plus the larger of what the forward pass holds and what a monitored update copies."""
-        model, tokens = self.config.model, micro_batch_size * self.config.model.seq_len
-        (fixed, per_row), stream = self._kept_by_a_block, 4 * tokens * model.d_model
+        model = self.config.model
+        tokens = micro_batch_size * model.seq_len
+        stream = 4 * tokens * model.d_model
+        fixed, per_row = self._kept_by_a_block
         block = fixed + per_row * micro_batch_size
         blocks: float = model.n_layer * stream + block if recompute else model.n_layer * block
         if self.device == "cpu" and model.n_layer * stream < LARGE_STREAM_BYTES:
@@ -51,8 +56,13 @@ class Footprint:
         # Without accumulation, the gradients appear only as the activations go.
         is_accumulated = micro_batch_size * self.ranks < self.config.train.batch_size
         absent = 0 if is_accumulated or stage == 3 else 4 * self.params / (self.ranks if stage == 2 else 1)
-        exchange = 4 * min(self.params, BUCKET_ELEMENTS if stage else self.params * (self.ranks > 1))
-        gathered = 8 * max(self.block_params, head) * (stage == 3)
+        if stage:
+            exchange = 4 * min(self.params, BUCKET_ELEMENTS)
+        elif self.ranks > 1:
+            exchange = 4 * self.params
+        else:
+            exchange = 0
+        gathered = 8 * max(self.block_params, head) if stage == 3 else 0
         update = 4 * self.params / self.ranks * (2 if stage else 1)
         return BASE_BYTES[self.device] + state + exchange + gathered + max(blocks + loss - absent, update)
 

@@ -2,7 +2,6 @@
 
 import time
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
@@ -108,19 +107,38 @@ def stack_depth(_: Lab) -> Outcome:
     )
 
 
+def timed_model(norm: str) -> Objective:
+    """With torch's own kernel for each norm: on a CPU, normlab's RMSNorm borrows LayerNorm's for its gradient."""
+    config = ModelConfig.model_validate({"n_layer": 4, "d_model": 128, "norm": norm})
+    model = initialise(Decoder(config, 256), 0)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.RMSNorm):
+            model.set_submodule(name, nn.RMSNorm(config.d_model, config.norm_eps))
+    return Objective(model)
+
+
+def timed_pass(model: Objective, rows: Tensor) -> float:
+    """Forward and backward, in seconds of CPU time, which other work on the machine does not add to."""
+    model.zero_grad()
+    started = time.process_time()
+    _, objective = model(rows)
+    objective.backward()
+    return time.process_time() - started
+
+
 def norm_speed(_: Lab) -> Outcome:
-    rows, rounds = torch.randint(256, (12, 65), generator=torch.Generator().manual_seed(0)), 60
-    shape: dict[str, Any] = {"n_layer": 4, "d_model": 128}
-    models = {
-        norm: Objective(initialise(Decoder(ModelConfig.model_validate(shape | {"norm": norm}), 256), 0))
-        for norm in NORMS
-    }
+    rows = torch.randint(256, (12, 65), generator=torch.Generator().manual_seed(0))
+    rounds = 60
+    models = {norm: timed_model(norm) for norm in NORMS}
     seconds: dict[str, list[float]] = {norm: [] for norm in NORMS}
-    for _round in range(rounds):  # in turns, so that a busy machine slows both alike
-        for norm, model in models.items():
-            started = time.perf_counter()
-            model(rows)[0].backward()
-            seconds[norm].append(time.perf_counter() - started)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a thread that waits for another spins, which counts as CPU time
+    try:
+        for _round in range(rounds):  # in turns, so that drift falls on both alike
+            for norm, model in models.items():
+                seconds[norm].append(timed_pass(model, rows))
+    finally:
+        torch.set_num_threads(threads)
     ratio = median(np.divide(seconds["rmsnorm"], seconds["layernorm"]).tolist())
     lines = {norm: (range(rounds), 1000 * np.array([each])) for norm, each in seconds.items()}
     return Outcome(
@@ -165,7 +183,7 @@ CLAIMS = [
         "RMSNorm is faster than LayerNorm",
         "Zhang and Sennrich 2019",
         "By 7 to 64%, the large gains on RNNs",
-        "A decoder of 4 blocks and width 128, eager, on this machine's CPU",
+        "A decoder of 4 blocks and width 128 with torch's own norms, eager, in CPU time on one thread",
         "At least 7% less time",
         norm_speed,
     ),

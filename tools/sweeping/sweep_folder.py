@@ -22,7 +22,13 @@ from normlab.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_BEFORE_STEP_1: Json = {"status": "interrupted", "verdict": None, "steps": 0, "val_loss": None}
+_BEFORE_STEP_1: Json = {
+    "status": "interrupted",
+    "verdict": None,
+    "steps": 0,
+    "val_loss": None,
+    "attention_kernel": None,
+}
 
 
 def place_runs(study: Study, out: Path) -> list[RunConfig]:
