@@ -29,7 +29,7 @@ _SAFETY = {
     "safe": "is safe: it lies below the interval",
     "untested": "lies below the interval, but is not called safe",
     "uncertain": "lies inside the interval, so it may fail",
-    "too_low": "is as far below the best rate as some at which a rung did not learn",
+    "too_low": "may be too low: on the ladder, runs this far below their best rate did not learn",
     "unsafe": "is unsafe",
     "unknown": "cannot be judged",
 }

@@ -74,8 +74,8 @@ def match_runs(study: Study, out: Path) -> Matching:
     matching = Matching()
     stored = _stored_runs(out, matching.damaged)
     unmatched: dict[str, list[StoredRun]] = defaultdict(list)
-    for run in stored:
-        unmatched[run.identity.training].append(run)
+    for each in stored:
+        unmatched[each.identity.training].append(each)
     taken = {run.folder.path for run in stored} | set(matching.damaged)
     earlier_tokens = {run.identity.data: sha for run in stored if (sha := run.summary.get("data_sha256"))}
     identities = [Identity(_with_final_shape(cell.config, out, stored)) for cell in study.cells]
@@ -103,7 +103,7 @@ def match_runs(study: Study, out: Path) -> Matching:
                 matching.earlier_tokens[config.out_dir] = corpus.sha256
         if not (run and run.is_done):
             RunFolder(Path(config.out_dir)).output.check()
-            preflight(config, study.ranks, lambda *_, corpus=corpus: corpus)  # type: ignore[misc]
+            preflight(config, study.ranks, lambda *_, corpus=corpus: corpus)
         matching.configs.append(config)
 
     _explain_new_runs(new_runs, [run for runs in unmatched.values() for run in runs])
