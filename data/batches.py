@@ -1,10 +1,12 @@
 """The batch as a function of (seed, step): the same for any world size, accumulation or restart."""
 
+import math
+
 import numpy as np
 
 from normlab.configs.errors import InputError
 from normlab.data.corpus import Corpus
-from normlab.data.shards import TokenStream
+from normlab.data.spans import SpanStream
 
 PADDING = -1  # fills a window past the end of the stream; never scored
 TURNS = 10**9  # what the weights of a mixture are rounded to
@@ -40,7 +42,9 @@ class Batches:
 
     def __init__(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> None:
         self.streams = [part.train for part in corpus.parts]
-        self.seq_len, self.batch_size, self.seed = seq_len, batch_size, seed
+        self.seq_len = seq_len
+        self.batch_size = batch_size
+        self.seed = seed
         self.windows = [len(stream) // seq_len - 1 for stream in self.streams]  # one fewer: room for the offset
         if min(self.windows) < 1 or sum(self.windows) < batch_size:
             raise InputError(
@@ -71,7 +75,8 @@ class Batches:
             had = number * turns // remaining
             if (number + 1) * turns // remaining > had:
                 return source, had
-            number, remaining = number - had, remaining - turns
+            number -= had
+            remaining -= turns
         raise AssertionError("the last source takes every turn that is left")
 
     def _window(self, source: int, number: int) -> np.ndarray:
@@ -87,9 +92,9 @@ def validation_rows(corpus: Corpus, seq_len: int, max_tokens: int) -> np.ndarray
     return np.concatenate([evaluation_rows(part.val, seq_len, round(max_tokens * share)) for part, share in shares])
 
 
-def evaluation_rows(stream: TokenStream, seq_len: int, max_tokens: int) -> np.ndarray:
+def evaluation_rows(stream: SpanStream, seq_len: int, max_tokens: int) -> np.ndarray:
     """Windows that score each token but the first once; past the cap, an evenly spaced choice of them."""
-    windows = max(-(-(len(stream) - 1) // seq_len), 0)
+    windows = max(math.ceil((len(stream) - 1) / seq_len), 0)
     count = windows if len(stream) - 1 <= max_tokens else max(max_tokens // seq_len, 1)
     rows = np.full((count, seq_len + 1), PADDING, np.int64)
     for index, row in enumerate(rows):

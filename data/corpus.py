@@ -2,20 +2,22 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from normlab.configs.errors import InputError
 from normlab.configs.schema import DataConfig
-from normlab.configs.storage import cache_folder
-from normlab.data import nanogpt, shards
-from normlab.data.prepare import Source, prepare, train_tokenizer
+from normlab.data import cache, nanogpt, shards
+from normlab.data.files import HUB_PREFIX
+from normlab.data.prepare import Source
 from normlab.data.shards import Prepared
+from normlab.data.sources import check_name, find_token_files
 from normlab.data.tokenizer import Tokenizer
-from normlab.data.tokenizer_files import INFO_FILE, given_tokenizer, load_tokenizer
+from normlab.data.tokenizer_files import given_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,8 @@ class Corpus:
     @property
     def shares(self) -> np.ndarray:
         weights = np.array(self.weights or [len(part.train) for part in self.parts], float)
+        _, exponent = np.frexp(weights.max())
+        weights = np.ldexp(weights, -exponent)  # exact, and their sum cannot overflow
         return weights / weights.sum()
 
     @property
@@ -47,60 +51,128 @@ class Corpus:
         return -np.log(self.shares @ (counts / counts.sum(1, keepdims=True)))
 
 
+Part = Source | Path  # a path is a folder that `prepare` wrote
+Opener = Callable[[Source, Tokenizer | None], Prepared]
+
+
 def open_corpus(config: DataConfig, known_sha256: str | None = None) -> Corpus:
     """`known_sha256` is the `data_sha256` of a run that goes on, and that must keep its tokens."""
-    given = given_tokenizer(config.tokenizer)
-    if not config.weights and not any(map(is_tokenized, config.sources)):
-        return Corpus([_cached(Source.find(config.sources, config), given)])
-
-    parts = {i: open_tokenized(name, config, given) for i, name in enumerate(config.sources) if is_tokenized(name)}
-    texts = {i: Source.find([name], config) for i, name in enumerate(config.sources) if i not in parts}
-    tokenizer = next((part.tokenizer for part in parts.values()), given) or _shared_tokenizer(list(texts.values()))
-    if other := next((i for i, part in parts.items() if part.tokenizer.sha256 != tokenizer.sha256), None):
-        raise InputError(
-            f"{config.sources[other]} has another tokenizer than the other sources. Prepare it again with "
-            f"--tokenizer {next(iter(parts.values())).folder / shards.TOKENIZER_FOLDER}."
-        )
-    parts |= {i: _cached(source, tokenizer) for i, source in texts.items()}
-    return Corpus([parts[i] for i in sorted(parts)], config.weights)
+    if known_sha256 and (kept := _version_1_corpus(config, known_sha256, may_prepare=False)):
+        return kept
+    try:
+        corpus = _open(_find_parts(config), config, cache.open_source)
+    except InputError:
+        if known_sha256 and (kept := _version_1_corpus(config, known_sha256, may_prepare=True)):
+            return kept
+        raise
+    if known_sha256 and corpus.sha256 != known_sha256:
+        return _version_1_corpus(config, known_sha256, may_prepare=True) or corpus
+    return corpus
 
 
 def expected_vocab_size(config: DataConfig) -> int:
     """Without preparing the corpus, unless only that can tell."""
-    if not any(map(is_tokenized, config.sources)) and config.tokenizer != "char":
+    if not any(is_tokenized(name, config) for name in config.sources) and config.tokenizer != "char":
         given = given_tokenizer(config.tokenizer)
         return given.vocab_size if given else config.vocab_size
     return open_corpus(config).tokenizer.vocab_size
 
 
-def is_tokenized(name: str) -> bool:
-    return bool(shards.is_ours(Path(name).expanduser()) or nanogpt.bin_files(name))
+def is_tokenized(name: str, config: DataConfig | None = None) -> bool:
+    return is_prepared(name) or bool(find_token_files(name, config or DataConfig()))
+
+
+def is_prepared(name: str) -> bool:
+    check_name(name)
+    return not name.startswith(HUB_PREFIX) and shards.is_ours(Path(name).expanduser())
 
 
 def open_tokenized(name: str, config: DataConfig, given: Tokenizer | None) -> Prepared:
-    folder = Path(name).expanduser()
-    part = Prepared(folder) if shards.is_ours(folder) else _cached(Source.find([name], config), given)
-    if given and given.sha256 != part.tokenizer.sha256:
-        log.warning(f"{name} brings its own tokenizer, so data.tokenizer={config.tokenizer} is not used.")
-    elif unused := sorted(config.model_fields_set & {"tokenizer", "vocab_size", "val_fraction", "max_tokens"}):
-        log.info(f"{name} is tokenized and split already, whatever data.{', data.'.join(unused)} may say.")
-    return part
+    part = Path(name).expanduser() if is_prepared(name) else Source.find([name], config)
+    return _open_tokens(part, config, given, cache.open_source)
 
 
-def _cached(source: Source, given: Tokenizer | None) -> Prepared:
-    folder = cache_folder() / source.recipe(given)
-    if (folder / shards.META_FILE).is_file():
-        return prepare(source, given, folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):  # other ranks and jobs wait here, and then find the work done
-        return prepare(source, given, folder)
+def _find_parts(config: DataConfig) -> list[Part]:
+    """Without weights, a list of text files is one source, and so is a list of token files."""
+    names = config.sources
+    if len(names) > 1 and not config.weights and not any(map(_has_own_tokens_and_split, names)):
+        kinds = {is_tokenized(name, config) for name in names}
+        if len(kinds) == 1:
+            return [Source.find(names, config)]
+    return [Path(name).expanduser() if is_prepared(name) else Source.find([name], config) for name in names]
 
 
-def _shared_tokenizer(sources: list[Source]) -> Tokenizer:
-    recipes = "".join(source.recipe(None) for source in sources)
-    folder = cache_folder() / f"tokenizer-{hashlib.sha256(recipes.encode()).hexdigest()[:20]}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
-        if not (folder / INFO_FILE).is_file():
-            train_tokenizer(sources).save(folder)
-    return load_tokenizer(folder)
+def _has_own_tokens_and_split(name: str) -> bool:
+    return is_prepared(name) or (Path(name).expanduser().is_dir() and nanogpt.has_both_bins(name))
+
+
+def _version_1_corpus(config: DataConfig, sha256: str, may_prepare: bool) -> Corpus | None:
+    """The sources by the rules of reading version 1, if that gives these very tokens."""
+    with suppress(InputError, cache.NotCached):
+        names = config.sources
+        if config.weights or any(is_prepared(name) or nanogpt.bin_files(name) for name in names):
+            groups = [[name] for name in names]
+        else:
+            groups = [names]
+        parts: list[Part] = [
+            Path(group[0]).expanduser() if is_prepared(group[0]) else Source.find_version_1(group, config)
+            for group in groups
+        ]
+        sources = [part for part in parts if isinstance(part, Source)]
+        if config.separator or not sources:
+            return None
+        if may_prepare and len(sources) == 1 and not config.weights and sources[0].is_read_alike_today():
+            return None
+        corpus = _open(parts, config, cache.open_source if may_prepare else cache.find_source, may_prepare)
+        if corpus.sha256 == sha256:
+            pairs = zip(parts, corpus.parts, strict=True)
+            if not all(cache.is_current(part, prepared) for part, prepared in pairs if isinstance(part, Source)):
+                log.warning(
+                    "This run keeps the tokens that it began on. A new run reads data.source differently (its own "
+                    "split, its format or its validation share), so their losses do not compare."
+                )
+            return corpus
+    return None
+
+
+def _open(parts: list[Part], config: DataConfig, opener: Opener, may_prepare: bool = True) -> Corpus:
+    given = given_tokenizer(config.tokenizer)
+    texts = {i: part for i, part in enumerate(parts) if isinstance(part, Source) and not part.holds_tokens}
+    if len(parts) == len(texts) == 1 and not config.weights:
+        return Corpus([opener(texts[0], given)])
+    opened = {i: _open_tokens(part, config, given, opener) for i, part in enumerate(parts) if i not in texts}
+    if opened:
+        tokenizer = _common_tokenizer(list(opened.values()), [parts[i] for i in opened])
+    else:
+        tokenizer = given or cache.shared_tokenizer(list(texts.values()), may_prepare)
+    if texts and tokenizer.kind == "ids":
+        raise InputError("Text cannot be mixed with tokens whose tokenizer is unknown. Name it in data.tokenizer.")
+    opened |= {i: opener(source, tokenizer) for i, source in texts.items()}
+    return Corpus([opened[i] for i in sorted(opened)], config.weights)
+
+
+def _open_tokens(part: Part, config: DataConfig, given: Tokenizer | None, opener: Opener) -> Prepared:
+    prepared = Prepared(part) if isinstance(part, Path) else opener(part, given)
+    settled = {"vocab_size"}
+    if isinstance(part, Path):
+        settled |= {"tokenizer", "val_fraction", "max_tokens"}
+    unused = sorted(key for key in settled & config.model_fields_set if getattr(config, key) is not None)
+    if given and given.sha256 != prepared.tokenizer.sha256:
+        log.warning(f"{part} brings its own tokenizer, so data.tokenizer={config.tokenizer} is not used.")
+    elif unused:
+        log.info(f"{part} is tokenized and split already, whatever data.{', data.'.join(unused)} may say.")
+    return prepared
+
+
+def _common_tokenizer(opened: list[Prepared], parts: list[Part]) -> Tokenizer:
+    if all(each.tokenizer.kind == "ids" for each in opened):  # each knows only its own largest id
+        widest = max((each.tokenizer for each in opened), key=lambda tokenizer: tokenizer.vocab_size)
+        for each in opened:
+            each.tokenizer = widest
+    for part, each in zip(parts, opened, strict=True):
+        if each.tokenizer.sha256 != opened[0].tokenizer.sha256:
+            raise InputError(
+                f"{part} has another tokenizer than {parts[0]}. Name one for all token files in data.tokenizer, or "
+                f"prepare it again with --tokenizer {opened[0].folder / shards.TOKENIZER_FOLDER}."
+            )
+    return opened[0].tokenizer

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from normlab.data import records
 from normlab.data.records import Reading
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,7 @@ _NO_SEPARATOR = "\x1f"  # one column: a comma in it is text
 
 
 def read_csv(reading: Reading) -> Iterator[str]:
-    csv.field_size_limit(records.MAX_RECORD_CHARS)
+    csv.field_size_limit(reading.max_parsed_chars)
     with reading.file.open_text(reading.config.encoding) as file:
         lines = reading.lines(file)
         head = list(itertools.islice(lines, SURVEYED_LINES))

@@ -25,7 +25,8 @@ Document = str | TextFile
 def pieces(document: Document) -> Iterator[str]:
     """Cut between a word and a space, where no token reaches across; in text without spaces, after a line."""
     if isinstance(document, str) and len(document) <= PIECE_CHARS:
-        yield from filter(None, [document])
+        if document:
+            yield document
         return
     rest = ""
     for block in _blocks(document):

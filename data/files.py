@@ -23,13 +23,16 @@ else:
 HUB_PREFIX = "hf://"
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 ENCODING_FLAG = "--encoding (data.encoding in a config)"
+TOKEN_DTYPE_FLAG = "--token-dtype (data.token_dtype in a config)"
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+_CONTROL_BYTES = bytes([*range(9), *range(14, 27), *range(28, 32)])  # all but white space and escape
 
 _ZSTD_LONG_WINDOW: Any = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
 _DECOMPRESSORS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": lambda file: zstd.open(file, options=_ZSTD_LONG_WINDOW),
     b"\x50\x2a\x4d\x18": zstd.open,  # pzstd starts with a frame to skip
-    b"BZh91AY": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
@@ -47,12 +50,17 @@ def format_of(path: PurePath) -> str:
     return name.suffix.lower()
 
 
+def is_binary(head: bytes) -> bool:
+    return len(head) - len(head.translate(None, _CONTROL_BYTES)) > len(head) // 50
+
+
 @dataclass(unsafe_hash=True)
 class SourceFile:
     location: str  # an absolute path, or an hf:// address that names its commit
     size: int
     stamp: str = ""  # changes with the content
     position: int = field(default=0, compare=False)  # how far the latest reader has come, in stored bytes
+    read_as: str | None = None  # a suffix that stands in for its own
 
     @classmethod
     def local(cls, path: Path) -> "SourceFile":
@@ -64,7 +72,7 @@ class SourceFile:
 
     @property
     def format(self) -> str:
-        return format_of(PurePath(self.location))
+        return self.read_as or format_of(PurePath(self.location))
 
     @property
     def is_remote(self) -> bool:
@@ -80,6 +88,10 @@ class SourceFile:
                 yield io.BufferedReader(opener(file)) if opener else file
             except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError) as error:
                 raise InputError(f"{self} is cut short or damaged ({error}). Fetch it again.") from None
+            except OSError as error:
+                if opener is bz2.open and error.errno is None:  # it has no error of its own
+                    raise InputError(f"{self} is damaged ({error}). Fetch it again.") from None
+                raise
 
     @contextmanager
     def open_text(self, named_encoding: str | None) -> Iterator[IO[str]]:
@@ -104,6 +116,12 @@ class SourceFile:
     def _encoding(self, head: bytes, named: str | None) -> str:
         if marked := next((encoding for mark, encoding in _MARKS.items() if head.startswith(mark)), None):
             return marked
+        is_wide = named is not None and ("16" in named or "32" in named)
+        if self.format not in TEXT_SUFFIXES and is_binary(head) and not is_wide:
+            raise InputError(
+                f"{self} is binary, not text. If it holds bare token ids, unpack it on this machine and name their "
+                f"integers with {TOKEN_DTYPE_FLAG}. Otherwise leave it out."
+            )
         if named:
             try:
                 "".encode(named)
@@ -118,7 +136,8 @@ class SourceFile:
         return "utf-8"
 
     def _first_bad_line(self, encoding: str) -> int:
-        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+        decoder = codecs.getincrementaldecoder(encoding)()
+        line = 1
         with self.open_bytes() as file:
             try:
                 while part := file.readline(1 << 20):
@@ -132,7 +151,8 @@ class _Metered(io.RawIOBase):
     """Keeps a file's `position`, for the progress bar."""
 
     def __init__(self, stored: Any, source: SourceFile) -> None:
-        self.stored, self.source = stored, source
+        self.stored = stored
+        self.source = source
         source.position = 0
 
     def readable(self) -> bool:

@@ -10,19 +10,30 @@ from normlab.configs.errors import InputError, suggest
 from normlab.configs.schema import DataConfig
 from normlab.configs.storage import cache_folder, read_json, write_json
 from normlab.data.files import HUB_PREFIX, SourceFile
+from normlab.data.named_splits import SIDE_OF_WORD
 
 log = logging.getLogger(__name__)
 
 LISTING_VERSION = 1
 
 
-def saved_dataset_files(folder: Path, config: DataConfig) -> list[SourceFile] | None:
+def saved_dataset_files(folder: Path, config: DataConfig, with_validation: bool = False) -> list[SourceFile] | None:
     """Of a folder that `save_to_disk` wrote; None for any other."""
-    if (folder / "dataset_dict.json").is_file():
-        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-        folder = folder / _chosen_split(str(folder), splits, config)
-    elif not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
-        return None
+    try:
+        if (folder / "dataset_dict.json").is_file():
+            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+            chosen = [_chosen_split(str(folder), splits, config)]
+            if with_validation and not config.split and len(splits) > 1:
+                chosen += [split for split in splits if SIDE_OF_WORD.get(split) == "val"]
+            return [file for split in chosen for file in _saved_files(folder / split)]
+        if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+            return _saved_files(folder)
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{folder} is a damaged dataset ({error!r:.100}). Save it again.") from None
+    return None
+
+
+def _saved_files(folder: Path) -> list[SourceFile]:
     entries = json.loads((folder / "state.json").read_bytes())["_data_files"]
     return [SourceFile.local(folder / entry["filename"]) for entry in entries]
 
@@ -32,7 +43,8 @@ def hub_files(source: str, config: DataConfig) -> list[SourceFile]:
     address = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@(.+))?", source.rstrip("/"))
     if not address:
         raise InputError(f"{source} is no dataset's address. Write hf://datasets/ORG/NAME, and use data.subset.")
-    name, revision = address[1], address[2] or config.revision
+    name = address[1]
+    revision = address[2] or config.revision
     key = hashlib.sha256(repr((name, revision, config.subset, config.split)).encode()).hexdigest()[:20]
     listing = cache_folder() / f"hub-{key}.json"
     if not (listing.is_file() and re.fullmatch("[0-9a-f]{40}", revision or "")):

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from normlab.configs.errors import InputError
-from normlab.data import records
 from normlab.data.records import Reading
 
 _BLOCK_CHARS = 1 << 20
+SEARCHED_RECORDS = 10_000  # for the first that has a text field
 _BLANKS = re.compile(r"[\s\ufeff]*")
 
 
@@ -22,7 +22,7 @@ def is_a_record(line: str) -> bool:
 
 def read_json_lines(reading: Reading) -> Iterator[str]:
     def values() -> Iterator[tuple[int, Any]]:
-        for number, line in enumerate(reading.lines(file), 1):
+        for number, line in enumerate(reading.lines(file, are_records=True), 1):
             if line.isspace():
                 continue
             try:
@@ -49,22 +49,37 @@ def read_json(reading: Reading) -> Iterator[str]:
 
 def _texts(reading: Reading, values: Iterable[tuple[int, Any]]) -> Iterator[str]:
     name = None
+    lacking: list[int] = []  # the lines of the records before the first with a text field
+    first_fields: list[str] = []
     for line, record in values:
         if isinstance(record, dict):
+            if name is None and not reading.candidates(list(record)):
+                first_fields = first_fields or list(record)
+                lacking.append(line)
+                if len(lacking) > SEARCHED_RECORDS:
+                    break
+                continue
             name = name or reading.text_field(list(record))
+            while lacking:
+                reading.broken(f"line {lacking.pop(0)}", f"{name!r} holds no text")
             yield from reading.text(record.get(name), name, f"line {line}")
         elif isinstance(record, str):
             yield from reading.text(record, None, f"line {line}")
         else:
             reading.broken(f"line {line}", "not a JSON object")
+    if lacking:
+        reading.text_field(first_fields)  # raises
 
 
 class _Stream:
     """The values of a JSON file, one at a time and with their lines, which the standard parser cannot give."""
 
     def __init__(self, file: IO[str], reading: Reading) -> None:
-        self.file, self.reading = file, reading
-        self.buffer, self.at, self.line = "", 0, 1
+        self.file = file
+        self.reading = reading
+        self.buffer = ""
+        self.at = 0
+        self.line = 1
 
     def records(self) -> Iterator[tuple[int, Any]]:
         while start := self._peek():
@@ -82,7 +97,8 @@ class _Stream:
     def _object(self) -> Iterator[tuple[int, Any]]:
         """Itself a record, unless a list of records comes before any text field."""
         fields: dict[str, Any] = {}
-        line, wraps = self.line, None
+        line = self.line
+        wraps = None
         for _ in self._members("}"):
             name = str(self._value())
             self._take(":")
@@ -143,10 +159,11 @@ class _Stream:
 
     def _read_more(self) -> bool:
         held = len(self.buffer) - self.at
-        if held > records.MAX_RECORD_CHARS:
+        if held > self.reading.max_parsed_chars:
             raise self.reading.too_long(f"line {self.line}")
         if more := self.file.read(max(held, _BLOCK_CHARS)):
-            self.buffer, self.at = self.buffer[self.at :] + more, 0
+            self.buffer = self.buffer[self.at :] + more
+            self.at = 0
         return bool(more)
 
     def _refusal(self, problem: str) -> InputError:

@@ -7,6 +7,9 @@ from functools import partial
 from normlab.configs.errors import InputError
 from normlab.data.csv_records import read_csv
 from normlab.data.documents import Document, TextFile
+from normlab.data.files import SourceFile
+from normlab.data.formats import wet
+from normlab.data.formats.separated import read_separated
 from normlab.data.json_records import is_a_record, read_json, read_json_lines
 from normlab.data.records import Reading
 
@@ -17,12 +20,21 @@ def read_documents(reading: Reading) -> Iterator[Document]:
     return READERS.get(reading.file.format, _read_unnamed)(reading)
 
 
+def may_be_plain_text(file: SourceFile) -> bool:
+    return READERS.get(file.format, _read_text) is _read_text
+
+
 def _read_text(reading: Reading) -> Iterator[Document]:
-    yield TextFile(reading.file, reading.config.encoding)
+    if reading.config.separator:
+        yield from read_separated(reading, reading.config.separator)
+    else:
+        yield TextFile(reading.file, reading.config.encoding)
 
 
 def _read_unnamed(reading: Reading) -> Iterator[Document]:
     """A name such as shard-07.zst does not tell JSON Lines from text."""
+    if wet.is_wet(reading.file):
+        return wet.read_wet(reading)
     with reading.file.open_text(reading.config.encoding) as file:
         first_line = file.readline(1 << 20)
     return read_json_lines(reading) if is_a_record(first_line) else _read_text(reading)
@@ -45,14 +57,15 @@ def _read_table(kind: str, reading: Reading) -> Iterator[Document]:
         batches = table.select_columns(name).with_format("arrow").iter(ROWS_AT_ONCE)
         for number, value in enumerate((value for batch in batches for value in batch[name].to_pylist()), 1):
             yield from reading.text(value, name, f"row {number}")
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{file} cannot be read as {kind} ({error}). Fetch it again.") from None
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{file} cannot be read as {kind} ({str(error)[:200]}). Fetch it again.") from None
 
 
 READERS: dict[str, Callable[[Reading], Iterator[Document]]] = {
     **dict.fromkeys((".txt", ".text", ".md"), _read_text),
     **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
     ".json": read_json,
+    ".wet": wet.read_wet,
     **dict.fromkeys((".csv", ".tsv"), read_csv),
     ".parquet": partial(_read_table, "parquet"),
     **dict.fromkeys((".arrow", ".feather"), partial(_read_table, "arrow")),

@@ -1,8 +1,8 @@
 """A prepared folder: token shards, their tokenizer and meta.json."""
 
-import bisect
 import hashlib
 import itertools
+import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,10 @@ import numpy as np
 
 from normlab.configs.cores import usable_cores
 from normlab.configs.errors import InputError
+from normlab.configs.ownership import Contents, OutputFolder
 from normlab.configs.storage import Json, read_json, sync, write_json
+from normlab.data.damage import find_damage, joint_sha256
+from normlab.data.spans import Span, SpanStream, whole_file
 from normlab.data.tokenizer import INFO_FILE, Tokenizer
 from normlab.data.tokenizer_files import load_tokenizer
 
@@ -24,7 +27,23 @@ PROGRESS_FILE = "unfinished.json"  # written first, and removed last
 TOKENIZER_FOLDER = "tokenizer"
 SIDES = ("train", "val")
 COUNTS_FILE = "train_counts.npy"
+DECODED_FILE = "decoded.bin"  # the user's tokens that cannot be memory-mapped where they are
+DECODED_DTYPE = np.dtype("<u4")
+MAX_VOCAB_SIZE = 1 << 24  # of tokens that the user brings
 SHARD_TOKENS = 1 << 31
+_SHARD_NUMBER = "[0-9][0-9][0-9][0-9][0-9]"
+
+
+def output_folder(folder: Path) -> OutputFolder:
+    """A prepared folder is written only while it is unfinished, so that record is the one that it is known by."""
+    shards = (f"{side}-{_SHARD_NUMBER}.bin" for side in SIDES)
+    return OutputFolder(folder, Contents(PROGRESS_FILE, (*shards, COUNTS_FILE, META_FILE, f"{TOKENIZER_FOLDER}/*")))
+
+
+def save_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    names = filter(None, (INFO_FILE, tokenizer.file_name))
+    output_folder(folder).claim(*(f"{TOKENIZER_FOLDER}/{name}" for name in names))
+    tokenizer.save(folder / TOKENIZER_FOLDER)
 
 
 def is_ours(folder: Path) -> bool:
@@ -41,34 +60,36 @@ def shard_path(folder: Path, side: str, index: int) -> Path:
     return folder / f"{side}-{index:05d}.bin"
 
 
-class TokenStream:
-    """Memory-mapped shards, read as one sequence."""
+class TokenStream(SpanStream):
+    """A prepared folder's own shards."""
 
     def __init__(self, paths: Sequence[Path], dtype: np.dtype) -> None:
-        self.paths, self.dtype = list(paths), dtype
-        self._starts = [0, *itertools.accumulate(path.stat().st_size // dtype.itemsize for path in paths)]
-        self._maps: dict[int, np.ndarray] = {}
+        super().__init__([whole_file(path, dtype) for path in paths])
+        self.paths = list(paths)
+        self.dtype = dtype
 
-    def __len__(self) -> int:
-        return self._starts[-1]
 
-    def read(self, start: int, count: int) -> np.ndarray:
-        """`count` tokens, or fewer at the end of the stream."""
-        index = bisect.bisect_right(self._starts, start) - 1
-        if index == len(self.paths):
-            return np.empty(0, self.dtype)
-        offset = start - self._starts[index]
-        tokens = self._shard(index)[offset : offset + count]
-        if len(tokens) == count:
-            return tokens
-        return np.concatenate([tokens, self.read(start + len(tokens), count - len(tokens))])
+def spans_to_json(spans: Sequence[Span], folder: Path) -> list[Json]:
+    return [
+        {
+            "file": path.name if path.parent == folder else str(path),
+            "dtype": dtype.str,
+            "offsets_and_tokens": [(span.offset, span.tokens) for span in group],
+        }
+        for (path, dtype), group in itertools.groupby(spans, lambda span: (span.path, span.dtype))
+    ]
 
-    def _shard(self, index: int) -> np.ndarray:
-        if index not in self._maps:
-            if len(self._maps) >= 512:  # each map holds a file descriptor
-                del self._maps[next(iter(self._maps))]
-            self._maps[index] = np.asarray(np.memmap(self.paths[index], self.dtype, "r"))
-        return self._maps[index]
+
+def _spans_from_json(files: list[Json], folder: Path) -> list[Span]:
+    """Without those of a file that is missing or cut short."""
+    spans = []
+    for file in files:
+        path = folder / file["file"]
+        dtype = np.dtype(file["dtype"])
+        of_file = [Span(path, dtype, offset, tokens) for offset, tokens in file["offsets_and_tokens"]]
+        if path.is_file() and path.stat().st_size >= of_file[-1].end:
+            spans += of_file
+    return spans
 
 
 class Prepared:
@@ -78,34 +99,70 @@ class Prepared:
             raise InputError(f"{folder} is only half prepared. Run the same normlab prepare command to finish it.")
         self.meta = read_json(folder / META_FILE, FORMAT_VERSION)
         self.tokenizer = load_tokenizer(folder / TOKENIZER_FOLDER)
-        self.sha256: str = self.meta["tokens_sha256"]
-        self.train, self.val = self._stream("train"), self._stream("val")
+        try:
+            self.sha256: str = self.meta["tokens_sha256"]
+            self.train = self._stream("train")
+            self.val = self._stream("val")
+            self._check_shards()
+        except (LookupError, TypeError, ValueError) as error:
+            raise self._damaged(f"{META_FILE} cannot be used ({error!r:.100})") from None
+        self.train_counts()
 
     def train_counts(self) -> np.ndarray:
-        return np.load(self.folder / COUNTS_FILE)
+        try:
+            counts = np.load(self.folder / COUNTS_FILE)
+        except Exception:  # a damaged header raises whatever Python's parser does
+            raise self._damaged(f"{COUNTS_FILE} is missing or cut short") from None
+        if counts.ndim != 1 or len(counts) > self.tokenizer.vocab_size or counts.sum() != len(self.train):
+            raise self._damaged(f"{COUNTS_FILE} does not count its tokens")
+        return np.pad(counts, (0, self.tokenizer.vocab_size - len(counts)))  # a mixture may have more entries
 
-    def _stream(self, side: str) -> TokenStream:
-        paths = [self.folder / name for name in self.meta["shards"][side]]
-        stream = TokenStream([path for path in paths if path.is_file()], np.dtype(self.meta["dtype"]).newbyteorder("<"))
+    def _stream(self, side: str) -> SpanStream:
+        if "spans" in self.meta:
+            stream = SpanStream(_spans_from_json(self.meta["spans"][side], self.folder))
+        else:
+            paths = [self.folder / name for name in self.meta["shards"][side]]
+            stream = TokenStream([path for path in paths if path.is_file()], self._dtype())
         if len(stream) != self.meta[f"{side}_tokens"]:
             raise InputError(f"{self.folder} lacks some of its {side} tokens. Delete the folder and prepare it again.")
         return stream
+
+    def _dtype(self) -> np.dtype:
+        return np.dtype(self.meta["dtype"]).newbyteorder("<")
+
+    def _check_shards(self) -> None:
+        if "spans" in self.meta:  # a change to the user's files changes the recipe, and they are read through again
+            decoded = self.folder / DECODED_FILE
+            if self.meta["decoded_sha256"] is None:
+                return
+            problem = find_damage([decoded], DECODED_DTYPE, MAX_VOCAB_SIZE, self.meta["decoded_sha256"])
+        else:
+            paths = [span.path for span in (*self.train.spans, *self.val.spans)]
+            problem = find_damage(paths, self._dtype(), self.tokenizer.vocab_size, self.sha256)
+        if problem:
+            raise self._damaged(problem)
+
+    def _damaged(self, problem: str) -> InputError:
+        return InputError(f"{self.folder} is damaged: {problem}. Restore it, or delete it and prepare it again.")
 
 
 class ShardWriter:
     """Appends to one side's shards, after the `tokens` that are known to be there."""
 
     def __init__(self, folder: Path, side: str, dtype: np.dtype, tokens: int = 0) -> None:
-        self.folder, self.side, self.dtype, self.tokens = folder, side, dtype, tokens
+        self.folder = folder
+        self.side = side
+        self.dtype = dtype
+        self.tokens = tokens
         self._file: IO[bytes] | None = None
-        for surplus in set(folder.glob(f"{side}-*.bin")) - set(self.paths):
-            surplus.unlink()
+        self._output = output_folder(folder)
+        self._output.remove(f"{side}-{_SHARD_NUMBER}.bin", keep=[path.name for path in self.paths])
         if tokens % SHARD_TOKENS:
             os.truncate(self.paths[-1], tokens % SHARD_TOKENS * dtype.itemsize)
 
     @property
     def paths(self) -> list[Path]:
-        return [shard_path(self.folder, self.side, index) for index in range(-(-self.tokens // SHARD_TOKENS))]
+        return [shard_path(self.folder, self.side, index) for index in range(math.ceil(self.tokens / SHARD_TOKENS))]
 
     def append(self, tokens: np.ndarray) -> None:
         while len(tokens):
@@ -113,7 +170,9 @@ class ShardWriter:
             head, tokens = tokens[: SHARD_TOKENS - used], tokens[SHARD_TOKENS - used :]
             if not (used and self._file):
                 self.close()
-                self._file = shard_path(self.folder, self.side, index).open("ab", buffering=1 << 20)
+                path = shard_path(self.folder, self.side, index)
+                self._output.claim(path.name)
+                self._file = path.open("ab", buffering=1 << 20)
             self._file.write(head.astype(self.dtype, copy=False).data)
             self.tokens += len(head)
 
@@ -136,25 +195,34 @@ def finish_folder(
     with ThreadPoolExecutor(usable_cores()) as pool:
         scans = {side: list(pool.map(partial(_scan, dtype, tokenizer.vocab_size), paths[side])) for side in SIDES}
     counts = {side: sum((each for _, each in scans[side]), np.zeros(tokenizer.vocab_size, np.int64)) for side in SIDES}
-    np.save(folder / COUNTS_FILE, counts["train"])
-    sync(folder / COUNTS_FILE)
-    digests = "".join(digest for side in SIDES for digest, _ in scans[side])
     meta = {
         "vocab_size": tokenizer.vocab_size,
         **{f"{side}_tokens": int(counts[side].sum()) for side in SIDES},
         **facts,
         "dtype": dtype.name,
         "shards": {side: [path.name for path in paths[side]] for side in SIDES},
-        "tokens_sha256": hashlib.sha256(digests.encode()).hexdigest(),
+        "tokens_sha256": joint_sha256(digest for side in SIDES for digest, _ in scans[side]),
     }
+    write_meta(folder, meta, counts["train"])
+
+
+def write_meta(folder: Path, meta: Json, train_counts: np.ndarray) -> None:
+    """The last step, after which the folder is finished."""
+    output_folder(folder).claim(COUNTS_FILE, META_FILE)
+    np.save(folder / COUNTS_FILE, train_counts)
+    sync(folder / COUNTS_FILE)
     write_json(folder / META_FILE, meta, FORMAT_VERSION)
     (folder / PROGRESS_FILE).unlink()
 
 
 def _scan(dtype: np.dtype, vocab_size: int, path: Path) -> tuple[str, np.ndarray]:
-    digest, counts = hashlib.sha256(), np.zeros(vocab_size, np.int64)
+    digest = hashlib.sha256()
+    counts = np.zeros(vocab_size, np.int64)
     with path.open("rb") as file:
         while block := file.read(1 << 21):
+            ids = np.frombuffer(block, dtype)
+            if ids.max() >= vocab_size:
+                raise InputError(f"{path} is damaged: it has ids past the tokenizer's last. Delete {path.parent}.")
             digest.update(block)
-            counts += np.bincount(np.frombuffer(block, dtype), minlength=vocab_size)
+            counts += np.bincount(ids, minlength=vocab_size)
     return digest.hexdigest(), counts

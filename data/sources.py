@@ -9,8 +9,10 @@ from pathlib import Path
 
 from normlab.configs.errors import InputError
 from normlab.configs.schema import DataConfig
-from normlab.data import hub, shards
-from normlab.data.files import HUB_PREFIX, SourceFile, format_of
+from normlab.data import hub, nanogpt, shards
+from normlab.data.files import HUB_PREFIX, TEXT_SUFFIXES, SourceFile, format_of
+from normlab.data.formats import token_files, token_tables
+from normlab.data.named_splits import is_named_for_a_side
 from normlab.data.readers import READERS
 
 log = logging.getLogger(__name__)
@@ -18,36 +20,123 @@ log = logging.getLogger(__name__)
 _NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 _NOT_CORPUS = ("readme", "license", "licence")
 _METADATA = ("dataset_info.json", "dataset_infos.json", "meta.json", "metadata.json", "config.json")
+SNIFFED_FILES = 1000  # among more, a text file's suffix is believed
 
 
-def find_files(sources: Sequence[str], config: DataConfig) -> list[SourceFile]:
-    """Each file once, in an order that does not depend on the file system."""
-    return list(dict.fromkeys(file for source in sources for file in _expand(source, config)))
+def check_name(source: str) -> None:
+    if "\0" in source:
+        raise InputError(f"The source {source[:200]!r} has a NUL character, which no path can hold. Remove it.")
+    try:
+        Path(source).expanduser()
+    except RuntimeError:
+        raise InputError(f"The source {source[:200]} names no known user's home. Write the whole path.") from None
 
 
-def _expand(source: str, config: DataConfig) -> list[SourceFile]:
+def find_files(sources: Sequence[str], config: DataConfig, reading_version: int = 2) -> list[SourceFile]:
+    """Each file of text once, in an order that does not depend on the file system."""
+    return list(dict.fromkeys(file for source in sources for file in _expand(source, config, reading_version)))
+
+
+def find_token_files(source: str, config: DataConfig) -> list[SourceFile]:
+    """Empty where the source is text."""
+    check_name(source)
+    if source == "builtin" or source.startswith(HUB_PREFIX):
+        return []
+    path = Path(source).expanduser()
+    if nanogpt.has_both_bins(source):
+        return (nanogpt.bin_files(source) or [])[:2]
+    if path.is_dir():
+        saved = hub.saved_dataset_files(path, config, with_validation=True)
+        paths = _tokens_in_folder(path, config) if saved is None else [Path(file.location) for file in saved]
+        if saved is not None:
+            paths = _tokens_among(paths, config)
+        elif paths and (config.subset or config.split):
+            log.warning(f"{source} is no saved dataset, so data.subset and data.split do not apply to it.")
+    else:
+        matches = _matches(path)
+        paths = _tokens_among([match for match in matches if not match.is_dir()], config)
+        for folder in filter(Path.is_dir, matches):
+            paths += [Path(file.location) for file in find_token_files(str(folder), config)]
+    return [SourceFile.local(each) for each in dict.fromkeys(paths)]
+
+
+def _matches(path: Path) -> list[Path]:
+    """A file, the prefix of Megatron's two files, or a glob."""
+    if path.is_file():
+        return [path]
+    if Path(f"{path}.idx").is_file() or Path(f"{path}.bin").is_file():
+        return [Path(f"{path}.bin")]
+    return sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 - Path.glob takes no absolute pattern
+
+
+def _tokens_among(paths: list[Path], config: DataConfig) -> list[Path]:
+    """Of files that were named: all of them, or none."""
+    paths = [path.with_suffix(".bin") if path.suffix == ".idx" else path for path in paths]
+    if missing := next((path for path in paths if path.suffix == ".bin" and not path.exists()), None):
+        raise InputError(f"{missing} is missing, and an .idx file holds no tokens without it. Copy both.")
+    tokens = _token_files(paths, config)
+    others = set(paths) - set(tokens)
+    if tokens and (text := [path for path in others if not _is_about_the_corpus(path)]):
+        raise InputError(f"{tokens[0]} holds tokens, and {min(text)} does not. Name only one kind in a source.")
+    return tokens
+
+
+def _token_files(paths: list[Path], config: DataConfig) -> list[Path]:
+    tables = [path for path in paths if format_of(path) in token_tables.SUFFIXES]
+    skipped = set(TEXT_SUFFIXES) if len(paths) > SNIFFED_FILES else set()
+    if tables and not token_tables.holds_tokens(tables[0], config):  # so that a corpus of text is not opened whole
+        skipped |= set(token_tables.SUFFIXES)
+    candidates = (path for path in paths if format_of(path) not in skipped and path.is_file())
+    return [
+        path
+        for path in candidates
+        if format_of(path) in token_tables.SUFFIXES or token_files.holds_tokens(path, config)
+    ]
+
+
+def _tokens_in_folder(folder: Path, config: DataConfig) -> list[Path]:
+    """Tokens often lie beside the text that they were made from. A stray array beside a corpus of text is small."""
+    paths = [path for path in _walk(folder, {"__MACOSX"}) if not _is_about_the_corpus(path)]
+    tokens = _token_files(paths, config)
+    indexes = set(map(token_files.index_of, tokens))
+    others = sorted(set(paths) - set(tokens) - indexes)
+    if tokens and (texts := [path for path in others if format_of(path) in READERS]):
+        sure = (path for path in tokens if format_of(path) != ".bin" or _is_sure_bin(path))
+        if 8 * sum(path.stat().st_size for path in sure) <= sum(path.stat().st_size for path in texts):
+            return []
+    if tokens and others:
+        log.warning(f"Reading the tokens in {folder}. Left out {len(others)} other file(s), such as {others[0].name}.")
+    return tokens
+
+
+def _is_sure_bin(path: Path) -> bool:
+    return token_files.has_header(path) or is_named_for_a_side(path.name)
+
+
+def _is_about_the_corpus(path: Path) -> bool:
+    return path.name.split(".")[0].lower() in _NOT_CORPUS or path.name in (*_METADATA, nanogpt.META_FILE)
+
+
+def _expand(source: str, config: DataConfig, reading_version: int) -> list[SourceFile]:
+    check_name(source)
     if source.startswith(HUB_PREFIX):
         return hub.hub_files(source, config)
     path = Path(source).expanduser()
     if path.is_dir() and source != "builtin":
-        if (saved := hub.saved_dataset_files(path, config)) is not None:
+        if (saved := hub.saved_dataset_files(path, config, with_validation=reading_version > 1)) is not None:
             return saved
         if config.subset or config.split:
             return hub.dataset_files(str(path.absolute()), config)
     if config.subset or config.split or config.revision:
         log.warning(f"{source} is no dataset, so data.subset, data.split and data.revision do not apply to it.")
-    return [SourceFile.local(each) for each in _paths(source, path)]
+    return [SourceFile.local(each) for each in _paths(source, path, reading_version)]
 
 
-def _paths(source: str, path: Path) -> list[Path]:
+def _paths(source: str, path: Path, reading_version: int) -> list[Path]:
     if source == "builtin":
         return [each for each in _walk(Path(sysconfig.get_path("stdlib")), _NOT_LIBRARY) if each.suffix == ".py"]
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        return _folder(path)
-    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 - Path.glob takes no absolute pattern
-    files = [file for match in matches for file in (_folder(match) if match.is_dir() else [match])]
+    matches = [path] if path.is_dir() else _matches(path)
+    files = [file for match in matches for file in (_folder(match, reading_version) if match.is_dir() else [match])]
     if not files:
         place = "" if path.is_absolute() else f" in {Path.cwd()}"
         raise InputError(f"No file matches the source {source}{place}. Check the path, or use `builtin`.")
@@ -63,15 +152,19 @@ def _walk(folder: Path, skipped_folders: set[str]) -> list[Path]:
     return sorted(files)
 
 
-def _folder(folder: Path) -> list[Path]:
+def _folder(folder: Path, reading_version: int) -> list[Path]:
+    suffixes = set(READERS) if reading_version > 1 else set(READERS) - {".wet"}
     files: list[Path] = []
     others: list[Path] = []
     for path in _walk(folder, {"__MACOSX"}):
-        is_about_the_corpus = path.name.split(".")[0].lower() in _NOT_CORPUS or path.name in _METADATA
-        (files if format_of(path) in READERS and not is_about_the_corpus else others).append(path)
+        if format_of(path) in suffixes and not _is_about_the_corpus(path):
+            files.append(path)
+        else:
+            others.append(path)
     if not files:
         raise InputError(
-            f"{folder} holds no {', '.join(READERS)} file. To read other files as text, name them: '{folder}/**/*.py'."
+            f"{folder} holds no tokens, and no {', '.join(READERS)} file. "
+            f"To read other files as text, name them: '{folder}/**/*.py'."
         )
     if others:
         log.warning(f"Left out {len(others)} file(s) in {folder}, such as {others[0].name}. Name them to read them.")

@@ -5,14 +5,18 @@ A document's side follows from the hash of its text, so identical documents lie 
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from normlab.configs.errors import InputError
 from normlab.data.documents import Document, pieces
+from normlab.data.files import SourceFile
 
 SURVEYED_DOCUMENTS = 10_000
+# Large documents are cut where whole ones miss the validation share by both of these.
+TOLERANCE = 0.25
+TOLERANCE_CHARS = 1000
 Side = Literal["train", "val"]
 
 
@@ -28,50 +32,121 @@ class Split:
     val_fraction: float
     chosen: frozenset[int] | None = None  # in a small corpus, the hashes that go to validation
     cut: int | None = None  # in a corpus of one document, the character where validation starts
+    cuts: Mapping[int, int] = field(default_factory=dict, hash=False)  # the same for large documents, by hash
+    head_chars: int | None = None  # under a token cap, how much of a text file is read
+    val_files: frozenset[SourceFile] = frozenset()  # the user's own split
+    side: Side | None = None  # of every document
+
+    def of_file(self, file: SourceFile) -> "Split":
+        if not self.val_files:
+            return self
+        return Split(self.val_fraction, side="val" if file in self.val_files else "train")
 
     def pieces(self, document: Document) -> Iterator[Piece]:
-        side = self._side(document) if self.cut is None else "train"
+        side, cut = self._place(document)
         start = 0
-        for text, following in itertools.pairwise(itertools.chain(pieces(document), [""])):
-            kept = len(text) if self.cut is None else max(self.cut - start, 0)
+        for text, following in itertools.pairwise(itertools.chain(_head(document, self.head_chars), [""])):
+            kept = len(text) if cut is None else max(cut - start, 0)
             if kept:
-                yield Piece(side, text[:kept], start == 0, not following and kept >= len(text))
+                is_last = not following if cut is None else kept <= len(text)
+                yield Piece(side, text[:kept], start == 0, is_last)
             if kept < len(text):
                 yield Piece("val", text[kept:], start + kept == 0, not following)
             start += len(text)
 
-    def _side(self, document: Document) -> Side:
-        digest, _ = _fingerprint(document)
-        is_val = digest < self.val_fraction * 2**64 if self.chosen is None else digest in self.chosen
-        return "val" if is_val else "train"
+    def _place(self, document: Document) -> tuple[Side, int | None]:
+        """Its side, and the character from which it is validation text all the same."""
+        if self.side:
+            return self.side, None
+        if self.cut is not None:
+            return "train", self.cut
+        digest, _ = _fingerprint(document, self.head_chars)
+        if digest in self.cuts:
+            return "train", self.cuts[digest]
+        return "val" if self.is_val(digest) else "train", None
+
+    def is_val(self, digest: int) -> bool:
+        return digest < self.val_fraction * 2**64 if self.chosen is None else digest in self.chosen
 
 
-def plan_split(documents: Iterable[Document], val_fraction: float, may_pick: bool = True) -> Split:
-    """Among many documents a threshold on the hash gives the right share. Among few, they are picked to fit it."""
-    sizes: dict[int, int] = {}
-    length = 0
+def plan_split(
+    documents: Iterable[Document],
+    val_fraction: float,
+    may_pick: bool = True,
+    may_cut: bool = True,
+    enough_chars: int | None = None,
+) -> Split:
+    """Among many documents a threshold on the hash gives the right share. Among few, they are picked to fit it.
+
+    Text files are read no further than `enough_chars`, all together.
+    """
+    lengths: dict[int, int] = {}
+    sizes: dict[int, int] = {}  # with every copy
+    file_chars = 0
+    head_chars = None
     for document in documents:
-        digest, size = _fingerprint(document)
-        if size:
-            sizes[digest], length = sizes.get(digest, 0) + size, size
-        if len(sizes) > (SURVEYED_DOCUMENTS if may_pick else 1):
+        digest, length = _fingerprint(document, enough_chars)
+        if length:
+            lengths[digest] = length
+            sizes[digest] = sizes.get(digest, 0) + length
+        if len(sizes) > SURVEYED_DOCUMENTS:
             return Split(val_fraction)
+        if not isinstance(document, str):
+            file_chars += length
+        if enough_chars and file_chars >= enough_chars:
+            head_chars = enough_chars
+            break
     if not sizes:
         raise InputError("The source holds no text. Check its path and its text field.")
     if len(sizes) == 1:
-        return Split(val_fraction, cut=int(length * (1 - val_fraction)))
+        return Split(val_fraction, cut=int(max(lengths.values()) * (1 - val_fraction)), head_chars=head_chars)
+    split = Split(val_fraction, head_chars=head_chars)
+    if may_pick:
+        smallest = min(sizes, key=lambda digest: (sizes[digest], digest))
+        split = replace(split, chosen=_pick(sizes, val_fraction) or frozenset({smallest}))
+    return _with_large_documents_cut(split, sizes, lengths) if may_cut else split
+
+
+def _pick(sizes: dict[int, int], val_fraction: float) -> frozenset[int]:
     missing = val_fraction * sum(sizes.values())
     chosen: set[int] = set()
     for digest in sorted(sizes):
         if sizes[digest] < 2 * missing and len(chosen) < len(sizes) - 1:  # taking it comes nearer the share
             chosen.add(digest)
             missing -= sizes[digest]
-    return Split(val_fraction, chosen=frozenset(chosen or {min(sizes, key=lambda digest: (sizes[digest], digest))}))
+    return frozenset(chosen)
 
 
-def _fingerprint(document: Document) -> tuple[int, int]:
-    digest, size = hashlib.blake2b(digest_size=8), 0
-    for text in [document] if isinstance(document, str) else pieces(document):
+def _with_large_documents_cut(split: Split, sizes: dict[int, int], lengths: dict[int, int]) -> Split:
+    """Where whole documents miss the share, each large one gives its tail."""
+    wanted = split.val_fraction * sum(sizes.values())
+    taken = sum(size for digest, size in sizes.items() if split.is_val(digest))
+    allowed = max(TOLERANCE * wanted, TOLERANCE_CHARS)
+    large = {digest for digest in sizes if lengths[digest] > allowed}
+    if abs(taken - wanted) <= allowed or not large:
+        return split
+    small = {digest: size for digest, size in sizes.items() if digest not in large}
+    if split.chosen is not None:
+        split = replace(split, chosen=_pick(small, split.val_fraction))
+    missing = wanted - sum(size for digest, size in small.items() if split.is_val(digest))
+    share = min(max(missing / sum(sizes[digest] for digest in large), 0), 1)
+    return replace(split, cuts={digest: int(lengths[digest] * (1 - share)) for digest in large})
+
+
+def _head(document: Document, max_chars: int | None) -> Iterator[str]:
+    """Its pieces; of a text file, only until they reach `max_chars`."""
+    chars = 0
+    for text in pieces(document):
+        yield text
+        chars += len(text)
+        if max_chars and chars >= max_chars and not isinstance(document, str):
+            return
+
+
+def _fingerprint(document: Document, max_chars: int | None) -> tuple[int, int]:
+    digest = hashlib.blake2b(digest_size=8)
+    length = 0
+    for text in [document] if isinstance(document, str) else _head(document, max_chars):
         digest.update(text.encode())
-        size += len(text)
-    return int.from_bytes(digest.digest()), size
+        length += len(text)
+    return int.from_bytes(digest.digest()), length

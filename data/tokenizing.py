@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 
 from normlab.configs.command import progress_bar
 from normlab.configs.cores import usable_cores
+from normlab.configs.errors import InputError
 from normlab.configs.schema import DataConfig
 from normlab.configs.storage import read_json, write_json
 from normlab.data import shards
@@ -49,13 +50,17 @@ class _Batch:
 def tokenize(
     files: Sequence[SourceFile], config: DataConfig, split: Split, tokenizer: Tokenizer, folder: Path, recipe: str
 ) -> None:
-    progress, dtype = _saved_progress(folder), shards.token_dtype(tokenizer.vocab_size)
+    progress = _saved_progress(folder)
+    dtype = shards.token_dtype(tokenizer.vocab_size)
     writers = {side: shards.ShardWriter(folder, side, dtype, progress.tokens[side]) for side in shards.SIDES}
-    room = _room(config)
+    room = token_room(config)
     end = np.array([] if tokenizer.end_id is None or split.cut is not None else [tokenizer.end_id], dtype)
 
+    def has_room(side: str) -> bool:
+        return writers[side].tokens < room[side]
+
     def is_wanted(piece: Piece) -> bool:
-        return writers[piece.side].tokens < room[piece.side]
+        return has_room(piece.side)
 
     def encode(pieces: list[Piece]) -> list[np.ndarray]:
         encoded = tokenizer.encode_pieces([piece.text for piece in pieces], [piece.first for piece in pieces])
@@ -63,9 +68,10 @@ def tokenize(
 
     total = config.max_tokens or sum(file.size for file in files)
     bar = progress_bar("tokenizing", total=total, unit="token" if config.max_tokens else "B", unit_scale=True, delay=1)
-    saved_at, tally = time.monotonic(), replace(progress.tally)
+    saved_at = time.monotonic()
+    tally = replace(progress.tally)
     with bar, ThreadPoolExecutor(usable_cores()) as pool:
-        batches = _batches(files, config, split, replace(progress), tally)
+        batches = _batches(files, config, split, replace(progress), tally, has_room)
         wanted = (replace(batch, pieces=list(filter(is_wanted, batch.pieces))) for batch in batches)
         for batch, encoded in _ahead((batch, pool.submit(encode, batch.pieces)) for batch in wanted):
             for piece, ids in zip(batch.pieces, encoded, strict=True):
@@ -84,11 +90,18 @@ def tokenize(
                 saved_at = time.monotonic()
     for writer in writers.values():
         writer.close()
+    if not progress.documents:
+        raise InputError("The source holds no text. Check its path and its text field.")
+    if split.head_chars and progress.tokens != room:
+        log.warning(
+            f"Only the first {split.head_chars:,} characters of a text file are read under this data.max_tokens, "
+            "and they gave fewer tokens than that. Raise it for more."
+        )
     facts = {"documents": progress.documents, **asdict(tally), "recipe": recipe}
     shards.finish_folder(folder, tokenizer, dtype, {side: writer.paths for side, writer in writers.items()}, facts)
 
 
-def _room(config: DataConfig) -> dict[str, int]:
+def token_room(config: DataConfig) -> dict[str, int]:
     """The tokens that each side may take."""
     cap = config.max_tokens or 1 << 62
     val = max(round(cap * config.val_fraction), 2)
@@ -96,19 +109,30 @@ def _room(config: DataConfig) -> dict[str, int]:
 
 
 def _batches(
-    files: Sequence[SourceFile], config: DataConfig, split: Split, start: Progress, tally: Tally
+    files: Sequence[SourceFile],
+    config: DataConfig,
+    split: Split,
+    start: Progress,
+    tally: Tally,
+    has_room: Callable[[str], bool],
 ) -> Iterator[_Batch]:
     before = sum(file.size for file in files[: start.file])
     for index, file in itertools.islice(enumerate(files), start.file, None):
-        done, tally_before = start.pieces if index == start.file else 0, replace(tally)
-        pieces = (piece for doc in read_documents(Reading(file, config, tally)) for piece in split.pieces(doc))
-        batch, chars = [], 0
+        done = start.pieces if index == start.file else 0
+        tally_before = replace(tally)
+        of_file = split.of_file(file)
+        pieces = (piece for doc in read_documents(Reading(file, config, tally)) for piece in of_file.pieces(doc))
+        batch: list[Piece] = []
+        chars = 0
         for count, piece in enumerate(itertools.islice(pieces, done, None), done + 1):
+            if of_file.side and not has_room(of_file.side):
+                break
             batch.append(piece)
             chars += len(piece.text) + 64  # what a piece costs by itself
             if chars >= BATCH_CHARS:
                 yield _Batch(batch, (index, count, tally_before), before + file.position)
-                batch, chars = [], 0
+                batch = []
+                chars = 0
         before += file.size
         yield _Batch(batch, (index + 1, 0, replace(tally)), before)
 
@@ -117,11 +141,13 @@ def _ahead(jobs: Iterable[tuple[_Batch, Future]]) -> Iterator[tuple[_Batch, list
     """The results in order, with enough jobs under way to keep every core busy, and no more."""
     waiting: deque[tuple[_Batch, Future]] = deque()
     limit = 3 * usable_cores()
-    for job in itertools.chain(jobs, [None]):
-        waiting.extend([job] if job else [])
-        while len(waiting) > (limit if job else 0):
+    for job in jobs:
+        waiting.append(job)
+        if len(waiting) > limit:
             batch, future = waiting.popleft()
             yield batch, future.result()
+    for batch, future in waiting:
+        yield batch, future.result()
 
 
 def _saved_progress(folder: Path) -> Progress:

@@ -1,10 +1,13 @@
 """Tokenize a corpus into a folder that data.source can name. The same command goes on after a kill."""
 
+import logging
 import sys
 from collections.abc import Sequence
 
 from normlab.configs.command import Parser, run_command
 from normlab.configs.errors import InputError
+
+log = logging.getLogger("normlab.tools.prepare")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,16 +23,33 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from normlab.configs.loading import data_config
     from normlab.configs.locking import LOCK_FILE, sole_writer
+    from normlab.configs.ownership import LIST_FILE
     from normlab.data import shards
+    from normlab.data.corpus import is_prepared
     from normlab.data.prepare import Source, prepare
     from normlab.data.tokenizer_files import given_tokenizer
 
-    config, out = data_config(args.source, vars(args)), args.out
-    given, source = given_tokenizer(config.tokenizer), Source.find(config.sources, config)
+    config = data_config(args.source, vars(args))
+    out = args.out
+    if done := next(filter(is_prepared, config.sources), None):
+        raise InputError(f"{done} is prepared already. Name it in data.source.")
+    given = given_tokenizer(config.tokenizer)
+    source = Source.find(config.sources, config)
     if (out / shards.META_FILE).is_file() and shards.is_ours(out):
-        if shards.Prepared(out).meta["recipe"] != source.recipe(given):
-            raise InputError(f"{out} was prepared from other files or settings. Delete it, or choose another --out.")
-    elif not shards.is_ours(out) and any(path.name != LOCK_FILE for path in out.glob("*")):
+        meta = shards.Prepared(out).meta
+        if meta["recipe"] != source.recipe(given):
+            earlier = source.in_version_1()
+            if not earlier or meta["recipe"] != earlier.recipe(given):
+                raise InputError(
+                    f"{out} was prepared from other files or settings. Delete it, or choose another --out."
+                )
+            if not earlier.is_read_alike_today(meta["documents"]):
+                log.warning(
+                    f"{out} keeps its tokens, but an earlier normlab misread these files: their own split, their "
+                    "format or the validation share. For a new run, prepare them into another --out."
+                )
+    elif not shards.is_ours(out) and any(path.name not in (LOCK_FILE, LIST_FILE) for path in out.glob("*")):
+        # As a source, a prepared folder means its tokens alone, so it would hide the user's own files.
         raise InputError(f"{out} is not empty. Choose another --out.")
     with sole_writer(out):
         meta = prepare(source, given, out, standalone=True).meta

@@ -2,19 +2,27 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from normlab.configs.errors import InputError
 from normlab.configs.schema import DataConfig
-from normlab.data import shards
-from normlab.data.corpus import is_tokenized, open_tokenized
+from normlab.data import nanogpt
+from normlab.data.adopting import check_ids
+from normlab.data.corpus import is_prepared
 from normlab.data.documents import pieces
+from normlab.data.files import SourceFile
+from normlab.data.formats.token_files import read_tokens
+from normlab.data.named_splits import split_by_name
+from normlab.data.prepare import check_separator
 from normlab.data.readers import read_documents
 from normlab.data.records import Reading, Tally
-from normlab.data.sources import find_files
+from normlab.data.shards import Prepared
+from normlab.data.sources import find_files, find_token_files
+from normlab.data.spans import Span
 from normlab.data.text_stream import TextStream
 from normlab.data.tokenizer import Tokenizer
 
@@ -42,15 +50,43 @@ def text_bytes(ids: np.ndarray, tokenizer: Tokenizer) -> int:
 
 def _of_source(name: str, config: DataConfig, tokenizer: Tokenizer) -> Iterator[Chunk | None]:
     """None ends a document."""
-    if not is_tokenized(name):
-        return _of_files(find_files([name], config), config, tokenizer)
-    prepared = open_tokenized(name, config.model_copy(update={"max_tokens": None}), tokenizer)
-    if prepared.tokenizer.sha256 != tokenizer.sha256:
+    if is_prepared(name):
+        prepared = Prepared(Path(name).expanduser())
+        _check_tokenizer(name, prepared.tokenizer, tokenizer)
+        return _of_tokens((ids for span in prepared.val.spans for ids in span.blocks()), tokenizer)
+    if files := find_token_files(name, config):
+        stated = nanogpt.stated_tokenizer(files[0])
+        if stated and stated.kind != "ids":
+            _check_tokenizer(name, stated, tokenizer)
+        return _of_tokens(_ids_of_files(_scored(files), config, tokenizer), tokenizer)
+    files = find_files([name], config)
+    check_separator(files, config)
+    return _of_files(files if name == "builtin" or config.split else _scored(files), config, tokenizer)
+
+
+def _scored(files: list[SourceFile]) -> list[SourceFile]:
+    """The source's own validation files, or else all."""
+    val = split_by_name(files).val
+    if val:
+        log.info(f"Scoring the {len(val)} validation file(s), such as {val[0]}. To score others, name them.")
+    return val or files
+
+
+def _check_tokenizer(name: str, own: Tokenizer, models: Tokenizer) -> None:
+    if own.sha256 != models.sha256:
         raise InputError(f"{name} holds the tokens of another tokenizer than the model's. Give --data the text itself.")
-    return _of_tokens(prepared.val, tokenizer)
 
 
-def _of_files(files: list, config: DataConfig, tokenizer: Tokenizer) -> Iterator[Chunk | None]:
+def _ids_of_files(files: list[SourceFile], config: DataConfig, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    for file, tokens in read_tokens(files, config):
+        for ids in tokens.blocks() if isinstance(tokens, Span) else [tokens]:
+            check_ids(ids, file)
+            if len(ids) and ids.max() >= tokenizer.vocab_size:
+                raise InputError(f"{file} has id {ids.max()}, which the model lacks. Give --data the text itself.")
+            yield ids.astype(np.int64)
+
+
+def _of_files(files: list[SourceFile], config: DataConfig, tokenizer: Tokenizer) -> Iterator[Chunk | None]:
     tally = Tally()
     for document in (document for file in files for document in read_documents(Reading(file, config, tally))):
         for number, text in enumerate(pieces(document)):
@@ -60,16 +96,17 @@ def _of_files(files: list, config: DataConfig, tokenizer: Tokenizer) -> Iterator
         log.warning(f"Left out {tally.skipped_records:,} broken and {tally.empty_records:,} empty record(s).")
 
 
-def _of_tokens(stream: shards.TokenStream, tokenizer: Tokenizer) -> Iterator[Chunk | None]:
+def _of_tokens(blocks: Iterable[np.ndarray], tokenizer: Tokenizer) -> Iterator[Chunk | None]:
     text = TextStream(tokenizer)
-    for start in range(0, len(stream), CHUNK_TOKENS):
-        ids = stream.read(start, CHUNK_TOKENS)
-        yield Chunk(ids, len(text.add(ids.tolist(), is_last=start + CHUNK_TOKENS >= len(stream)).encode()))
+    parts = (ids[start : start + CHUNK_TOKENS] for ids in blocks for start in range(0, len(ids), CHUNK_TOKENS))
+    for ids, following in itertools.pairwise(itertools.chain(parts, [np.empty(0)])):
+        yield Chunk(ids, len(text.add(ids.tolist(), is_last=not len(following)).encode()))
     yield None
 
 
 def _with_ends_between(chunks: Iterator[Chunk | None], tokenizer: Tokenizer) -> Iterator[Chunk]:
-    last, has_ended = tokenizer.end_id, False
+    last = tokenizer.end_id
+    has_ended = False
     for chunk in chunks:
         if chunk is None:
             has_ended = True
@@ -77,7 +114,8 @@ def _with_ends_between(chunks: Iterator[Chunk | None], tokenizer: Tokenizer) -> 
             if has_ended and tokenizer.end_id not in (None, last):
                 yield Chunk(np.array([tokenizer.end_id]), 0)
             yield chunk
-            last, has_ended = chunk.ids[-1], False
+            last = chunk.ids[-1]
+            has_ended = False
 
 
 def _capped(chunks: Iterator[Chunk], max_tokens: int | None, tokenizer: Tokenizer) -> Iterator[Chunk]:

@@ -1,0 +1,1 @@
+"""Readers of the files that people bring: text in documents, and tokens."""

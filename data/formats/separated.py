@@ -1,0 +1,66 @@
+"""Text files in which `data.separator` stands between the documents."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from normlab.configs.errors import InputError
+from normlab.configs.schema import DataConfig
+from normlab.data import records
+from normlab.data.files import SourceFile
+from normlab.data.records import Reading
+
+log = logging.getLogger(__name__)
+
+BLOCK_CHARS = 1 << 20
+SEARCHED_FILES = 16
+# The short ones also occur in HTML and in code, so they count only at the end of a line.
+_MARKER = re.compile(r"<\|(?:endoftext|end_of_text|eot_id|eod)\|>|(?:</s>|<eos>|\[EOS\])$", re.MULTILINE)
+
+
+def read_separated(reading: Reading, separator: str) -> Iterator[str]:
+    """The line ends around a separator belong to no document."""
+    number = 0
+    for number, text in enumerate(_between(reading, separator.replace("\r\n", "\n")), 1):
+        if text is None:
+            reading.skip_too_long(f"document {number}")
+        elif text.strip():
+            yield from reading.text(text.strip("\n"), None, f"document {number}")
+    if number == 1:
+        log.warning(f"{reading.file} does not hold data.separator {separator!r}, so it is one document.")
+
+
+def _between(reading: Reading, separator: str) -> Iterator[str | None]:
+    """None stands for a text that is too long to hold."""
+    held: list[str] = []
+    length = 0
+    rest = ""
+    with reading.file.open_text(reading.config.encoding) as file:
+        while block := file.read(BLOCK_CHARS):
+            *ends, rest = (rest + block).split(separator)
+            for end in ends:
+                yield "".join([*held, end]) if length <= records.MAX_RECORD_CHARS else None
+                held = []
+                length = 0
+            certain = max(len(rest) - len(separator), 0)  # the remainder may be the start of a separator
+            length += certain
+            if length <= records.MAX_RECORD_CHARS:
+                held.append(rest[:certain])
+            elif not reading.config.skip_broken:
+                break
+            rest = rest[certain:]
+    yield "".join([*held, rest]) if length <= records.MAX_RECORD_CHARS else None
+
+
+def warn_of_markers(text_files: Sequence[SourceFile], config: DataConfig) -> None:
+    """Looks at the heads of a few files, so that it costs nothing at any size."""
+    stride = len(text_files) // SEARCHED_FILES + 1
+    for file in text_files[::stride]:
+        with suppress(InputError), file.open_text(config.encoding) as text:  # its reader reports a bad file
+            if marker := _MARKER.search(text.read(BLOCK_CHARS)):
+                log.warning(
+                    f"{file} holds {marker[0]}, which is read as plain text. If it stands between documents, "
+                    f"say so with --separator '{marker[0]}' (data.separator in a config)."
+                )
+                return
