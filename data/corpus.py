@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from normlab.data.files import HUB_PREFIX
 from normlab.data.prepare import Source
 from normlab.data.shards import Prepared
 from normlab.data.sources import check_name, find_token_files
-from normlab.data.tokenizer import Tokenizer
+from normlab.data.tokenizer import JsonTokenizer, SentencePieceTokenizer, Tokenizer
 from normlab.data.tokenizer_files import given_tokenizer
 
 log = logging.getLogger(__name__)
@@ -57,16 +56,17 @@ Opener = Callable[[Source, Tokenizer | None], Prepared]
 
 def open_corpus(config: DataConfig, known_sha256: str | None = None) -> Corpus:
     """`known_sha256` is the `data_sha256` of a run that goes on, and that must keep its tokens."""
-    if known_sha256 and (kept := _version_1_corpus(config, known_sha256, may_prepare=False)):
+    given = given_tokenizer(config.tokenizer)
+    if known_sha256 and (kept := _version_1_corpus(config, given, known_sha256, may_prepare=False)):
         return kept
     try:
-        corpus = _open(_find_parts(config), config, cache.open_source)
+        corpus = _open(_find_parts(config), config, given, cache.open_source)
     except InputError:
-        if known_sha256 and (kept := _version_1_corpus(config, known_sha256, may_prepare=True)):
+        if known_sha256 and (kept := _version_1_corpus(config, given, known_sha256, may_prepare=True)):
             return kept
         raise
     if known_sha256 and corpus.sha256 != known_sha256:
-        return _version_1_corpus(config, known_sha256, may_prepare=True) or corpus
+        return _version_1_corpus(config, given, known_sha256, may_prepare=True) or corpus
     return corpus
 
 
@@ -106,37 +106,43 @@ def _has_own_tokens_and_split(name: str) -> bool:
     return is_prepared(name) or (Path(name).expanduser().is_dir() and nanogpt.has_both_bins(name))
 
 
-def _version_1_corpus(config: DataConfig, sha256: str, may_prepare: bool) -> Corpus | None:
+def _version_1_parts(config: DataConfig) -> list[Part]:
+    names = config.sources
+    if not config.weights and not any(is_prepared(name) or nanogpt.bin_files(name) for name in names):
+        return [Source.find_version_1(names, config)]
+    return [Path(name).expanduser() if is_prepared(name) else Source.find_version_1([name], config) for name in names]
+
+
+def _version_1_corpus(config: DataConfig, given: Tokenizer | None, sha256: str, may_prepare: bool) -> Corpus | None:
     """The sources by the rules of reading version 1, if that gives these very tokens."""
-    with suppress(InputError, cache.NotCached):
-        names = config.sources
-        if config.weights or any(is_prepared(name) or nanogpt.bin_files(name) for name in names):
-            groups = [[name] for name in names]
-        else:
-            groups = [names]
-        parts: list[Part] = [
-            Path(group[0]).expanduser() if is_prepared(group[0]) else Source.find_version_1(group, config)
-            for group in groups
-        ]
+    if config.separator or all(map(is_prepared, config.sources)):
+        return None
+    tokenizer = given
+    if isinstance(given, JsonTokenizer | SentencePieceTokenizer) and not given.has_default_end:
+        tokenizer = type(given)(given.definition)  # version 1 takes no end token from a tokenizer's folder
+    opener = cache.open_source if may_prepare else cache.find_source
+    try:
+        parts = _version_1_parts(config)
         sources = [part for part in parts if isinstance(part, Source)]
-        if config.separator or not sources:
-            return None
-        if may_prepare and len(sources) == 1 and not config.weights and sources[0].is_read_alike_today():
-            return None
-        corpus = _open(parts, config, cache.open_source if may_prepare else cache.find_source, may_prepare)
-        if corpus.sha256 == sha256:
-            pairs = zip(parts, corpus.parts, strict=True)
-            if not all(cache.is_current(part, prepared) for part, prepared in pairs if isinstance(part, Source)):
-                log.warning(
-                    "This run keeps the tokens that it began on. A new run reads data.source differently (its own "
-                    "split, its format or its validation share), so their losses do not compare."
-                )
-            return corpus
-    return None
+        if may_prepare and tokenizer is given and len(parts) == 1 and sources[0].is_read_alike_today():
+            return None  # it would be prepared again for the same tokens
+        corpus = _open(parts, config, tokenizer, opener, may_prepare)
+    except (InputError, cache.NotCached):
+        return None
+    if corpus.sha256 != sha256:
+        return None
+    entries = [(part, each) for part, each in zip(parts, corpus.parts, strict=True) if isinstance(part, Source)]
+    if tokenizer is not given or not all(cache.is_current(*entry) for entry in entries):
+        log.warning(
+            "This run keeps the tokens that it began on. A new run reads data.source differently (its own split, "
+            "format, end token or validation share), so their losses do not compare."
+        )
+    return corpus
 
 
-def _open(parts: list[Part], config: DataConfig, opener: Opener, may_prepare: bool = True) -> Corpus:
-    given = given_tokenizer(config.tokenizer)
+def _open(
+    parts: list[Part], config: DataConfig, given: Tokenizer | None, opener: Opener, may_prepare: bool = True
+) -> Corpus:
     texts = {i: part for i, part in enumerate(parts) if isinstance(part, Source) and not part.holds_tokens}
     if len(parts) == len(texts) == 1 and not config.weights:
         return Corpus([opener(texts[0], given)])

@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("prepare", __doc__)
     parser.add_argument("source", nargs="+", metavar="SOURCE", help="a file, folder, glob or hf://datasets/ORG/NAME")
     parser.add_out()
-    tokenizers = "bpe (the default), char, byte, a sentencepiece model, a tokenizer.json, or hf://ORG/NAME"
+    tokenizers = "bpe (the default), char, byte, a sentencepiece model, a tokenizer.json, or ORG/NAME on the Hub"
     parser.add_argument("--tokenizer", metavar="T", help=tokenizers)
     parser.add_argument("--vocab-size", metavar="N", help="entries of a bpe tokenizer; default: 2048")
     parser.add_argument("--val-fraction", metavar="X", help="the share kept for validation; default: 0.1")
@@ -27,13 +27,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     from normlab.data import shards
     from normlab.data.corpus import is_prepared
     from normlab.data.prepare import Source, prepare
-    from normlab.data.tokenizer_files import given_tokenizer
+    from normlab.data.tokenizer_files import as_stored, given_tokenizer
 
     config = data_config(args.source, vars(args))
     out = args.out
     if done := next(filter(is_prepared, config.sources), None):
         raise InputError(f"{done} is prepared already. Name it in data.source.")
-    given = given_tokenizer(config.tokenizer)
+    given = as_stored(given_tokenizer(config.tokenizer), out / shards.TOKENIZER_FOLDER)
     source = Source.find(config.sources, config)
     if (out / shards.META_FILE).is_file() and shards.is_ours(out):
         meta = shards.Prepared(out).meta
