@@ -174,7 +174,9 @@ def tokenizer_to_keep(config: RunConfig, tokenizer: Tokenizer) -> Tokenizer:
     A model that starts from nothing has none, whoever's tokenizer it borrows.
     """
     if earlier := _earlier_tokenizer_path(config):
-        return load_tokenizer(earlier)  # preflight has found that it makes the same tokens
+        stored = load_tokenizer(earlier)
+        if stored.sha256 == tokenizer.sha256:
+            return stored
     if config.train.weights_from:  # `with_pretrained_shape` has pointed data.tokenizer at the source
         path = Path(config.data.tokenizer)
         if (path / CONFIG_FILE).is_file():
