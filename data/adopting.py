@@ -19,7 +19,7 @@ from normlab.configs.storage import file_sha256, sync
 from normlab.data import nanogpt, shards
 from normlab.data.damage import is_blank, joint_sha256
 from normlab.data.files import TOKEN_DTYPE_FLAG, SourceFile
-from normlab.data.formats.token_files import read_tokens
+from normlab.data.formats.token_files import LLMC_HEADER_BYTES, read_tokens
 from normlab.data.named_splits import NamedSplit
 from normlab.data.spans import BLOCK_TOKENS, Span, count_tokens, cut_spans
 from normlab.data.tokenizer import Tokenizer
@@ -49,12 +49,13 @@ def adopt_tokens(
     largest = max(len(scan.counts) for scan in scans.values()) - 1
     tokenizer = nanogpt.tokenizer_of(files.train[0], given, largest)
     shards.save_tokenizer(folder, tokenizer)
+    sha256 = joint_sha256(digest for scan in scans.values() for digest in scan.digests)
     facts = {"documents": None, "recipe": recipe}
     if copy:
         dtype = shards.token_dtype(tokenizer.vocab_size)
         paths = {side: _copy(spans, shards.ShardWriter(folder, side, dtype)) for side, spans in sides.items()}
         output.remove(shards.DECODED_FILE)
-        shards.finish_folder(folder, tokenizer, dtype, paths, facts)
+        shards.finish_folder(folder, tokenizer, dtype, paths, facts | {"source_sha256": sha256})
         return
     decoded_path = folder / shards.DECODED_FILE
     sync(decoded_path)
@@ -65,7 +66,7 @@ def adopt_tokens(
         **facts,
         "spans": {side: shards.spans_to_json(spans, folder) for side, spans in sides.items()},
         "decoded_sha256": joint_sha256([file_sha256(decoded_path)]) if decoded_path.stat().st_size else None,
-        "tokens_sha256": joint_sha256(digest for scan in scans.values() for digest in scan.digests),
+        "tokens_sha256": sha256,
     }
     shards.write_meta(folder, meta, counts)
 
@@ -125,12 +126,14 @@ def _scan_side(spans: Sequence[Span]) -> _Scan:
 
 
 def _scan_file(spans: list[Span]) -> _Scan:
-    digest = hashlib.sha256()
+    dtype = spans[0].dtype
+    # The same bytes at another width are other tokens. 16-bit ones are hashed as a prepared folder's shards are.
+    digest = hashlib.sha256(b"" if dtype == nanogpt.DTYPE else dtype.str.encode())
     counts = np.zeros(0, np.int64)
     for span in spans:
-        is_whole_file = span.end == span.path.stat().st_size and span.offset <= 1024
         for ids in span.blocks():
-            is_telling = len(ids) == BLOCK_TOKENS or (is_whole_file and len(ids) >= BLANK_TOKENS)
+            is_file_head = span.offset <= LLMC_HEADER_BYTES and len(ids) == span.tokens
+            is_telling = len(ids) == BLOCK_TOKENS or (is_file_head and len(ids) >= BLANK_TOKENS)
             if is_telling and is_blank(ids):
                 raise InputError(f"{span.path} is damaged: {len(ids):,} tokens in a row are blank. Copy it again.")
             check_ids(ids, span.path)

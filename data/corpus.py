@@ -33,8 +33,6 @@ class Corpus:
     @property
     def shares(self) -> np.ndarray:
         weights = np.array(self.weights or [len(part.train) for part in self.parts], float)
-        _, exponent = np.frexp(weights.max())
-        weights = np.ldexp(weights, -exponent)  # exact, and their sum cannot overflow
         return weights / weights.sum()
 
     @property

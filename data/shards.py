@@ -100,7 +100,8 @@ class Prepared:
         self.meta = read_json(folder / META_FILE, FORMAT_VERSION)
         self.tokenizer = load_tokenizer(folder / TOKENIZER_FOLDER)
         try:
-            self.sha256: str = self.meta["tokens_sha256"]
+            # A copy of the user's tokens is known by their hash, so that a run can change between the two.
+            self.sha256: str = self.meta.get("source_sha256", self.meta["tokens_sha256"])
             self.train = self._stream("train")
             self.val = self._stream("val")
             self._check_shards()
@@ -138,7 +139,7 @@ class Prepared:
             problem = find_damage([decoded], DECODED_DTYPE, MAX_VOCAB_SIZE, self.meta["decoded_sha256"])
         else:
             paths = [span.path for span in (*self.train.spans, *self.val.spans)]
-            problem = find_damage(paths, self._dtype(), self.tokenizer.vocab_size, self.sha256)
+            problem = find_damage(paths, self._dtype(), self.tokenizer.vocab_size, self.meta["tokens_sha256"])
         if problem:
             raise self._damaged(problem)
 

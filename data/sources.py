@@ -24,8 +24,6 @@ SNIFFED_FILES = 1000  # among more, a text file's suffix is believed
 
 
 def check_name(source: str) -> None:
-    if "\0" in source:
-        raise InputError(f"The source {source[:200]!r} has a NUL character, which no path can hold. Remove it.")
     try:
         Path(source).expanduser()
     except RuntimeError:

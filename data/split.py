@@ -123,7 +123,8 @@ def _with_large_documents_cut(split: Split, sizes: dict[int, int], lengths: dict
     taken = sum(size for digest, size in sizes.items() if split.is_val(digest))
     allowed = max(TOLERANCE * wanted, TOLERANCE_CHARS)
     large = {digest for digest in sizes if lengths[digest] > allowed}
-    if abs(taken - wanted) <= allowed or not large:
+    is_near = taken > 0 and abs(taken - wanted) <= allowed
+    if is_near or not large:
         return split
     small = {digest: size for digest, size in sizes.items() if digest not in large}
     if split.chosen is not None:
