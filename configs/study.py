@@ -92,7 +92,8 @@ def build_study(
         if key in grid:
             raise InputError(f"The grid cannot set {key}. Use {instead}.")
     axes = {key: values if isinstance(values, list) else [values] for key, values in grid.items()}
-    axes = ({RUNG: list(ladder)} if ladder else {}) | axes
+    if ladder:
+        axes = {RUNG: list(ladder)} | axes
     if len(exclude) > MAX_EXCLUSIONS:
         raise InputError(f"`exclude` has {len(exclude):,} rules, and the limit is {MAX_EXCLUSIONS:,}. Merge some.")
     rules = [_dotted(rule) for rule in exclude]

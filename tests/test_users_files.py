@@ -45,6 +45,7 @@ CASES = {
     "sweep": Case(f"sweep {STUDY}", late_clash=(f"sweep {STUDY} seeds=[1] --slurm", "sweep.sbatch")),
     "sweep --slurm": Case(f"sweep {STUDY} --slurm", late_clash=(f"sweep {STUDY}", "best.yaml")),
     "compare": Case("compare sweep"),
+    "diagnose": Case("diagnose sweep"),
     "forecast": Case("forecast sweep --config=run.yaml"),
     "probe": Case(PROBE, late_clash=(f"{PROBE} --depths=2", "grad_norm-2-blocks.svg")),
     "coordcheck": Case("coordcheck --config=run.yaml --depths=1,2 --steps=1"),
@@ -115,7 +116,7 @@ def test_a_users_files_stay(case, tmp_path):
         plant(fresh, [name])
         status = run(case.first, fresh)
         assert_intact(fresh, [name])
-        assert status == 2, name
+        assert status == (0 if name.startswith("runs/") else 2), name  # a sweep gives the run another folder
 
 
 def test_no_command_with_an_out_is_missing_here(capsys):

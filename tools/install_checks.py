@@ -83,8 +83,10 @@ def check_kernel() -> str:
     from normlab.training.hardware import DTYPES, choose_setup, pick_device
     from normlab.training.kernel import KernelWatch
 
-    config, device = RunConfig.model_validate({"model": {"n_layer": 1}, "train": {"compile": False}}), pick_device(0)
-    setup, model = choose_setup(config, device, 0, 1, 1), Decoder(config.model, 8).to(device)
+    config = RunConfig.model_validate({"model": {"n_layer": 1}, "train": {"compile": False}})
+    device = pick_device(0)
+    setup = choose_setup(config, device, 0, 1, 1)
+    model = Decoder(config.model, 8).to(device)
     use_flash_attn_if_wanted(model, config, setup)
     watch = KernelWatch(config.model, setup)
     with watch.watching(), torch.autocast(device.type, DTYPES[setup.precision], enabled=setup.precision != "fp32"):

@@ -25,7 +25,9 @@ def measure_layers(
 ) -> Json:
     """What step 1 of a run on these rows would log, in fp32 and without dropout."""
     device = model.embed.weight.device
-    objective, monitor, loss = Objective(model, end_id=end_id).eval(), Monitor(model, Group(0, 1, device)), 0.0
+    objective = Objective(model, end_id=end_id).eval()
+    monitor = Monitor(model, Group(0, 1, device))
+    loss = 0.0
     size = micro_batch_size or len(rows)
     for index, micro_batch in enumerate(rows.split(size)):
         with monitor.watching(index * size):

@@ -46,6 +46,7 @@ def paths(*overrides):
         "deepspeed.zero_optimization.overlap_comm=false",
         "data.source=./sweep/../prepared/",
         "data.source=[prepared]",
+        "deepspeed.train_micro_batch_size_per_gpu=2",
         "model.custom_placements.unused.mlp=[sum]",
     ],
 )
@@ -72,6 +73,11 @@ def test_one_that_can_gives_new_runs_and_is_named(change, capsys):
 def test_the_micro_batch_counts_where_it_draws_the_dropout():
     assert paths("model.dropout=0.1") != paths("model.dropout=0.1", "train.micro_batch_size=2")
     assert paths("optim.lr=0.04") == paths("optim.lr=0.04", "train.micro_batch_size=2")
+
+
+def test_a_precision_counts_wherever_it_is_chosen():
+    in_deepspeed = paths("train.precision=auto", "deepspeed.bf16.enabled=true")
+    assert in_deepspeed == paths("train.precision=bf16") != paths("train.precision=auto")
 
 
 def test_moved_tokens_are_the_same_tokens():

@@ -30,12 +30,15 @@ def train_transformers(config: RunConfig, turnstile: Turnstile) -> None:
     from normlab.training.schedules import learning_rate
     from normlab.training.stock_classes import BY_MODEL_TYPE
 
-    job, device, dtype = preflight(config, 1), pick_device(0), DTYPES[config.train.precision]
+    job = preflight(config, 1)
+    device = pick_device(0)
+    dtype = DTYPES[config.train.precision]
     if stock := choose_class(config.model)[0]:
         shape = (plain_config(config.model) or config.model).model_copy(update=stock.forced)
     else:
         width = config.model.mlp_width if config.model.mlp == "swiglu" else config.model.mlp_width * 2 // 3
-        stock, shape = BY_MODEL_TYPE["llama"], config.model.model_copy(update={"d_ff": width})
+        stock = BY_MODEL_TYPE["llama"]
+        shape = config.model.model_copy(update={"d_ff": width})
     Path(f"{config.out_dir}.class").write_text(stock.architecture)
     settings = stock.settings(shape) | dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     settings |= {"vocab_size": job.corpus.tokenizer.vocab_size, "tie_word_embeddings": shape.tie_embeddings}

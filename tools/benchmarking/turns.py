@@ -22,7 +22,9 @@ class Turnstile:
     """A trainer calls `wait` before each step, and is held there between its turns."""
 
     def __init__(self, pipe: Any) -> None:
-        self.pipe, self.steps_left, self.started = pipe, 0, time.perf_counter()
+        self.pipe = pipe
+        self.steps_left = 0
+        self.started = time.perf_counter()
 
     def wait(self) -> None:
         if not self.steps_left:
@@ -33,7 +35,8 @@ class Turnstile:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             self.pipe.send((time.perf_counter() - self.started, peak_memory_mb()))
-            self.steps_left, self.started = self.pipe.recv(), time.perf_counter()
+            self.steps_left = self.pipe.recv()
+            self.started = time.perf_counter()
         self.steps_left -= 1
 
 
@@ -62,7 +65,8 @@ class Contender:
 @contextlib.contextmanager
 def started(trainer: Trainer, config: RunConfig) -> Iterator[Contender]:
     """Warmed up, and waiting for its first turn."""
-    context, log = process_context(), Path(f"{config.out_dir}.log")
+    context = process_context()
+    log = Path(f"{config.out_dir}.log")
     ours, theirs = context.Pipe()
     process = context.Process(target=_train, args=(trainer, config, theirs, log, dict(os.environ)), daemon=True)
     process.start()

@@ -15,7 +15,8 @@ FLAT = 0.3  # the largest slope that counts as flat. Without muP, that of the st
 
 def coordinate_study(config: RunConfig, axis: str, sizes: list[int], steps: int) -> Study:
     """A wider model has more heads of the same size."""
-    model, ladder = config.model, {}
+    model = config.model
+    ladder = {}
     for size in sizes:
         rung: Json = {axis: size}
         if axis == "d_model":

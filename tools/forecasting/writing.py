@@ -90,7 +90,8 @@ def _launch_config(target: RunConfig, rate: float, out_dir: Path) -> str:
 
 
 def _rungs_csv(rungs: list[Rung]) -> str:
-    rows, file = [strict(rung.as_json()) for rung in rungs], io.StringIO()
+    rows = [strict(rung.as_json()) for rung in rungs]
+    file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(rows[0])
     for row in sorted(rows, key=lambda row: (row["init"], row["warmup_steps"], row["placement"])):
@@ -99,7 +100,8 @@ def _rungs_csv(rungs: list[Rung]) -> str:
 
 
 def _figure(placements: dict[str, Forecast], target: RunConfig) -> Figure:
-    model, warmup = target.model, target.schedule.warmup_steps
+    model = target.model
+    warmup = target.schedule.warmup_steps
     title = (
         f"{f'{warmup} warmup steps' if warmup else 'No warmup'}, {model.init} init, {model.norm}. Bars: the forecast"
     )
@@ -110,7 +112,8 @@ def _figure(placements: dict[str, Forecast], target: RunConfig) -> Figure:
     axes.set_xlim(min(entry.rungs[0]["params"] for entry in placements.values()) / 1.5, block_params(model) * 1.8)
     lines = []
     for index, entry in enumerate(placements.values()):
-        look, x = style(index), block_params(model) * 1.12 ** (index - (len(placements) - 1) / 2)
+        look = style(index)
+        x = block_params(model) * 1.12 ** (index - (len(placements) - 1) / 2)
         rungs = [rung for rung in entry.rungs if rung["edge"]]
         for width in sorted({rung["d_model"] for rung in rungs}):  # a line joins the depths of one width
             alike = [rung for rung in rungs if rung["d_model"] == width]
@@ -150,7 +153,8 @@ def _as_text(placements: dict[str, Forecast], target: RunConfig, out: Path) -> s
         + [fp16[entry.fp16_overflows], entry.safety]
         for name, entry in placements.items()
     ]
-    model, own = target.model, placements.get(target.model.placement)
+    model = target.model
+    own = placements.get(target.model.placement)
     reach = (own or next(iter(placements.values()))).extrapolation
     sentences = [
         f"The target has {reach.params:.3g} times the parameters of the largest rung, {reach.n_layer:.3g} times "

@@ -41,7 +41,7 @@ class Target:
 def budget(config: RunConfig, vocab_size: int, target: Target, mfu: float) -> Plan:
     train = config.train
     micro_batch_size = choose_micro_batch_size(config, target.ranks)
-    is_elsewhere = target.device == "cuda" and train.precision == "auto"
+    is_elsewhere = target.device == "cuda" and config.requested_precision is None
     precision = "bf16" if is_elsewhere else choose_precision(config, torch.device(target.device))
     footprint = Footprint(config, vocab_size, target.device, precision, target.ranks)
     tokens = train.steps * train.batch_size * config.model.seq_len
@@ -70,7 +70,8 @@ def budget(config: RunConfig, vocab_size: int, target: Target, mfu: float) -> Pl
 
 def _fit(config: RunConfig, footprint: Footprint, target: Target) -> Fit | None:
     """Recomputing costs most, then ZeRO 3, then a small micro-batch. Stage 1 overlaps its exchange, and 0 does not."""
-    unset = config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_size": None})})
+    train = config.train.model_copy(update={"micro_batch_size": None})
+    unset = config.model_copy(update={"train": train, "deepspeed": {}})  # either may choose the micro-batch
     largest = choose_micro_batch_size(unset, target.ranks)
     share = config.train.batch_size // target.ranks
     sizes = [size for size in range(largest, 0, -1) if share % size == 0]

@@ -49,7 +49,10 @@ def renaming_notes(before: list[Run], after: list[Run]) -> list[str]:
 
 
 def with_common_spellings(runs: list[Run], grid_keys: list[str]) -> list[Run]:
-    """Runs on the same tokens, and from the same start, name them as the newest of those runs does."""
+    """Runs on the same tokens, and from the same start, name them as the newest of those runs does.
+
+    A precision that a DeepSpeed file chose is shown as `train.precision`.
+    """
     data_keys = [key for key in grid_keys if key.startswith("data.")]
 
     def inputs(run: Run) -> str:
@@ -63,9 +66,10 @@ def with_common_spellings(runs: list[Run], grid_keys: list[str]) -> list[Run]:
 
     def respelled(run: Run) -> Run:
         example = newest[keys[run]]
-        starts = {"start_from": example.train.start_from, "weights_from": example.train.weights_from}
+        train = {"start_from": example.train.start_from, "weights_from": example.train.weights_from}
+        train["precision"] = run.config.requested_precision or "auto"
         config = run.config.model_copy(
-            update={"data": example.data, "train": run.config.train.model_copy(update=starts)}
+            update={"data": example.data, "train": run.config.train.model_copy(update=train)}
         )
         return run if config == run.config else replace(run, config=config)
 

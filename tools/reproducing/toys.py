@@ -28,9 +28,11 @@ class Stack(nn.Module):
         super().__init__()
         settings = {"placement": placement, "norm": norm, "n_layer": depth, "d_model": width}
         config = ModelConfig.model_validate(settings | {"d_ff": 128, "mlp": "relu", "bias": True})
-        layout, draws = config.layout, torch.Generator().manual_seed(seed)
+        layout = config.layout
+        draws = torch.Generator().manual_seed(seed)
         self.blocks = nn.Sequential(*(Sublayer(MLP(config), layout.mlp, config, layout, i) for i in range(depth)))
-        self.final_norm, self.head = norm_if(placement != "plain", config), nn.Linear(width, CLASSES)
+        self.final_norm = norm_if(placement != "plain", config)
+        self.head = nn.Linear(width, CLASSES)
         self.inputs = torch.randn(SAMPLES, width, generator=draws)
         self.classes = torch.randint(CLASSES, (SAMPLES,), generator=draws)
         for module in self.modules():
@@ -43,7 +45,8 @@ class Stack(nn.Module):
 
 
 def _fit(stack: Stack) -> list[float]:
-    optimizer, losses = torch.optim.Adam(stack.parameters(), 0.01), []
+    optimizer = torch.optim.Adam(stack.parameters(), 0.01)
+    losses = []
     for _ in range(30):
         loss = stack()
         loss.backward()

@@ -4,12 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from normlab.configs.deepspeed_section import OWNED_DEEPSPEED_KEYS
 from normlab.configs.loading import flatten
 from normlab.configs.placements import PLACEMENTS, Placement
 from normlab.configs.schema import ModelConfig, RunConfig
 from normlab.configs.storage import Json
 
-# A key that is in neither list counts as changing the result, so a new one is safe by default.
+# A key that is in none of these lists counts as changing the result, so a new one is safe by default.
 _RECORDING = ("out_dir", "monitor.", "checkpoint.", "train.eval_every", "train.max_minutes", "train.prune")
 _ZERO_LAYOUT = (
     "stage",  # and the stage3_ keys
@@ -34,20 +35,28 @@ _LAYOUT = (  # these change only the rounding
     "deepspeed.wall_clock_breakdown",
     *(f"deepspeed.zero_optimization.{key}" for key in _ZERO_LAYOUT),
 )
-_DRAWS_DROPOUT_MASKS = ("train.micro_batch_size", "train.compile", "train.flash_attn")
+_RESTATED = tuple(f"deepspeed.{key}" for key in OWNED_DEEPSPEED_KEYS)  # they must agree with normlab's own keys
+_DRAWS_DROPOUT_MASKS = (
+    "train.micro_batch_size",
+    "train.compile",
+    "train.flash_attn",
+    "deepspeed.train_micro_batch_size_per_gpu",
+    "deepspeed.gradient_accumulation_steps",
+)
 _PATHS = ("data.source", "data.tokenizer", "train.start_from", "train.weights_from")
 _NAMES_THAT_ARE_NO_PATHS = ("builtin", "bpe", "char", "byte")
 
 
 def is_execution_key(key: str) -> bool:
     """Whether it says only how a run is carried out and recorded."""
-    return key.startswith((*_RECORDING, *_LAYOUT))
+    return key.startswith((*_RECORDING, *_LAYOUT, *_RESTATED))
 
 
 def resolved_settings(config: RunConfig) -> Json:
     """Every setting by its dotted key, with each path in one spelling."""
     settings = flatten(config.model_dump(mode="json", exclude={"out_dir"}))
     settings["data.source"] = config.data.sources
+    settings["train.precision"] = config.requested_precision or "auto"
     return settings | {key: _resolved(settings[key]) for key in _PATHS}
 
 

@@ -191,10 +191,18 @@ def _folder_name(cell: Cell, identity: Identity, varied: list[str]) -> str:
 
 def _free_path(wanted: Path, taken: set[Path]) -> Path:
     path, number = wanted, 1
-    while path in taken:
+    while path in taken or not _is_usable(path):
         number += 1
         path = wanted.with_name(f"{wanted.name}-{number}")
     return path
+
+
+def _is_usable(path: Path) -> bool:
+    try:
+        RunFolder(path).output.check()
+    except InputError:
+        return False
+    return not path.is_file()
 
 
 def _explain_new_runs(new_runs: list[Identity], unused: list[StoredRun]) -> None:
