@@ -82,6 +82,23 @@ def test_a_forecast_names_a_damaged_run(released, kind, capsys):
     assert file in " ".join(strict_json(Path("forecast/forecast.json").read_text())["warnings"])
 
 
+def test_a_stopped_run_without_its_metrics_starts_again_beside_its_checkpoint(released):
+    folder = RunFolder(released)
+    folder.write_summary(folder.summary() | {"status": "interrupted"})
+    spoil(released, "cut metrics")
+    before = files(released)
+    assert main([*SWEEP, "--slurm"]) == 0
+    assert files(released) == before and len(list(released.parent.glob("*peri*/job.yaml"))) == 1
+
+
+def test_a_job_array_shows_a_crash_once(released, capsys):
+    folder = RunFolder(released)
+    folder.write_summary(folder.summary() | {"status": "crashed", "error": "RuntimeError: NCCL timed out"})
+    for is_shown in (True, False):
+        assert main([*SWEEP, "--slurm"]) == 0
+        assert ("NCCL timed out" in capsys.readouterr().err) == is_shown
+
+
 def test_each_crash_shows_its_own_error_and_is_tried_again(released, monkeypatch):
     command = [*SWEEP, "grid.optim.name=[adamw]", "seeds=[5]"]
     start = Pool._start

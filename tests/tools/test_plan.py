@@ -10,6 +10,7 @@ from normlab.configs.loading import load_config
 from normlab.configs.schema import ModelConfig
 from normlab.configs.study import load_study
 from normlab.model.decoder import Decoder
+from normlab.tools.planning.plans import plan_run
 from normlab.training.costs import flops_per_token, gpu_named
 from normlab.training.run_folder import RunFolder
 from tests.support import BIN, ROOT, column, free_port, shell
@@ -33,6 +34,12 @@ def test_each_shipped_size_builds_and_fits_a_node(capsys, name, size):
     assert (config.model.n_layer, config.model.d_model) in [
         (cell.config.model.n_layer, cell.config.model.d_model) for cell in load_study("gpu_ladder").cells
     ]
+
+
+def test_a_plan_answers_by_field_and_by_key():
+    result = plan_run(load_config("gpt_124m"), "H100", 8, 0.4)
+    assert result.fit.zero_stage == result["fit"]["zero_stage"] == 1 and result.get("absent") is None
+    assert json.loads(json.dumps(result.as_json())) == result
 
 
 def test_what_cannot_fit_is_said(capsys):

@@ -1,5 +1,7 @@
 """Which changes give a sweep new runs, and which find the old ones."""
 
+import json
+import random
 import shutil
 from pathlib import Path
 
@@ -9,10 +11,14 @@ from normlab.cli import main
 from normlab.configs.errors import InputError
 from normlab.configs.schema import RunConfig, TrainConfig
 from normlab.configs.study import load_study
+from normlab.data import cache
+from normlab.data.corpus import open_corpus
+from normlab.data.prepare import Source
+from normlab.data.tokenizer_files import given_tokenizer
 from normlab.tools.sweeping import identity
 from normlab.tools.sweeping.sweep_folder import place_runs, unfinished
 from normlab.training.run_folder import RunFolder
-from tests.support import ROOT, strict_json
+from tests.support import ROOT, sentences, strict_json
 
 OUT = Path("sweep")
 
@@ -131,6 +137,26 @@ def test_seeds_added_under_other_spellings_and_layouts_join_their_arm():
     assert main(["sweep", "--config=study.yaml", "--out=sweep", *changes]) == 0
     (contest,) = strict_json((OUT / "report.json").read_text())["contests"]
     assert [arm["seeds"] for arm in contest["arms"]] == [2] and len(list(OUT.glob("runs/*"))) == 3
+
+
+def test_a_released_sweeps_new_runs_train_on_the_tokens_that_it_began_with():
+    """The release took a folder's test file for training text."""
+    Path("texts").mkdir()
+    draws = random.Random(0)
+    for name in ("train", "valid", "test"):
+        records = [json.dumps({"text": sentences(draws, 3)}) for _ in range(40)]
+        Path(f"texts/{name}.jsonl").write_text("\n".join(records))
+    changes = ["grid.optim.name=[adamw]", "data.source=texts", "data.tokenizer=byte"]
+    config = load_study("study.yaml", changes).cells[0].config
+    as_released = cache.open_source(Source.find_version_1(["texts"], config.data), given_tokenizer("byte"))
+    assert as_released.sha256 != open_corpus(config.data).sha256
+    old = RunFolder(next(OUT.glob("runs/*peri*")))
+    old.write_config(config)
+    old.write_summary(old.summary() | {"data_sha256": as_released.sha256})
+
+    assert main(["sweep", "--config=study.yaml", "--out=sweep", *changes, "seeds=[0,1]"]) == 0
+    first, second = (RunFolder(OUT / name) for name in strict_json((OUT / "sweep.json").read_text())["runs"])
+    assert first == old and second.is_done() and second.summary()["data_sha256"] == as_released.sha256
 
 
 def test_a_finished_run_on_other_tokens_is_refused():

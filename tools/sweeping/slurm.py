@@ -1,5 +1,6 @@
 """A sweep as a Slurm job array: a task for each run that is due."""
 
+import logging
 import shlex
 import sys
 from pathlib import Path
@@ -8,9 +9,11 @@ from normlab.configs.locking import sole_writer
 from normlab.configs.parsing import to_yaml
 from normlab.configs.study import Study
 from normlab.tools.reporting.folders import SCRIPT_FILE, check_sweep_folder, sweep_output
-from normlab.tools.sweeping.pool import LOG_FILE
+from normlab.tools.sweeping.pool import LOG_FILE, prepare_attempt
 from normlab.tools.sweeping.sweep_folder import RunQueue
 from normlab.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 JOB_FILE = "job.yaml"
 _TRAIN_SCRIPT = Path(__file__).parents[1] / "train.sbatch"
@@ -23,9 +26,11 @@ def write_job_array(study: Study, out: Path, jobs: int | None) -> int:
     with sole_writer(out):
         todo = queue.due()
         for config in todo:
-            output = RunFolder(Path(config.out_dir)).output
-            output.claim(LOG_FILE)
-            output.write(JOB_FILE, to_yaml(config.model_dump(mode="json")))
+            folder = RunFolder(Path(config.out_dir))
+            if folder.exists() and (error := folder.summary().get("error")):
+                log.warning(f"{folder.path.name} is due again. Its last attempt ended with: {error}")
+            prepare_attempt(folder)
+            folder.output.write(JOB_FILE, to_yaml(config.model_dump(mode="json")))
         if todo:
             sweep_output(out).write(SCRIPT_FILE, _script([config.out_dir for config in todo], study.ranks, jobs))
     return len(todo)
