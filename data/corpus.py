@@ -14,7 +14,7 @@ from normlab.data import cache, nanogpt, shards
 from normlab.data.files import HUB_PREFIX
 from normlab.data.prepare import Source
 from normlab.data.shards import Prepared
-from normlab.data.sources import check_name, find_token_files
+from normlab.data.sources import find_token_files
 from normlab.data.tokenizer import JsonTokenizer, SentencePieceTokenizer, Tokenizer
 from normlab.data.tokenizer_files import given_tokenizer
 
@@ -81,7 +81,6 @@ def is_tokenized(name: str, config: DataConfig | None = None) -> bool:
 
 
 def is_prepared(name: str) -> bool:
-    check_name(name)
     return not name.startswith(HUB_PREFIX) and shards.is_ours(Path(name).expanduser())
 
 

@@ -54,7 +54,7 @@ class Source:
     reading_version: int = READING_VERSION
 
     @classmethod
-    def find(cls, names: Sequence[str], config: DataConfig) -> "Source":
+    def find(cls, names: Sequence[str], config: DataConfig, is_quiet: bool = False) -> "Source":
         tokens = {name: find_token_files(name, config) for name in names}
         holds_tokens = any(tokens.values())
         if holds_tokens and (text := next((name for name in names if not tokens[name]), None)):
@@ -66,9 +66,10 @@ class Source:
             sides = NamedSplit(list(dict.fromkeys(file for files in found.values() for file in files)))
         else:
             sides = split_sources(list(found.values()))
-        sides.report()
-        if not holds_tokens:
-            check_separator(sides.train, config)
+        if not is_quiet:
+            sides.report()
+            if not holds_tokens:
+                check_separator(sides.train, config)
         return cls([*sides.val, *sides.train], config, holds_tokens=holds_tokens, val_files=sides.val, names=names)
 
     @classmethod
@@ -97,7 +98,7 @@ class Source:
     def is_read_alike_today(self, documents: int | None = None) -> bool:
         """Of a source in version 1. The count of its `documents`, if known, can save reading them."""
         try:
-            today = Source.find(self.names, self.config)
+            today = Source.find(self.names, self.config, is_quiet=True)
             if self.is_nanogpt:
                 bins = [Path(file.location) for file in self.files[:2]]
                 dtype = self.config.token_dtype or find_dtype(bins)

@@ -3,8 +3,9 @@
 import glob
 import logging
 import os
+import re
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from normlab.configs.errors import InputError
@@ -20,14 +21,8 @@ log = logging.getLogger(__name__)
 _NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 _NOT_CORPUS = ("readme", "license", "licence")
 _METADATA = ("dataset_info.json", "dataset_infos.json", "meta.json", "metadata.json", "config.json")
+_MEGATRON_ORDERS = ("_idx.npy", "_index.npy")  # its cached orders of documents and samples
 SNIFFED_FILES = 1000  # among more, a text file's suffix is believed
-
-
-def check_name(source: str) -> None:
-    try:
-        Path(source).expanduser()
-    except RuntimeError:
-        raise InputError(f"The source {source[:200]} names no known user's home. Write the whole path.") from None
 
 
 def find_files(sources: Sequence[str], config: DataConfig, reading_version: int = 2) -> list[SourceFile]:
@@ -37,7 +32,6 @@ def find_files(sources: Sequence[str], config: DataConfig, reading_version: int 
 
 def find_token_files(source: str, config: DataConfig) -> list[SourceFile]:
     """Empty where the source is text."""
-    check_name(source)
     if source == "builtin" or source.startswith(HUB_PREFIX):
         return []
     path = Path(source).expanduser()
@@ -72,7 +66,7 @@ def _tokens_among(paths: list[Path], config: DataConfig) -> list[Path]:
     paths = [path.with_suffix(".bin") if path.suffix == ".idx" else path for path in paths]
     if missing := next((path for path in paths if path.suffix == ".bin" and not path.exists()), None):
         raise InputError(f"{missing} is missing, and an .idx file holds no tokens without it. Copy both.")
-    tokens = _token_files(paths, config)
+    tokens = _token_files([path for path in paths if not path.name.endswith(_MEGATRON_ORDERS)], config)
     others = set(paths) - set(tokens)
     if tokens and (text := [path for path in others if not _is_about_the_corpus(path)]):
         raise InputError(f"{tokens[0]} holds tokens, and {min(text)} does not. Name only one kind in a source.")
@@ -95,16 +89,38 @@ def _token_files(paths: list[Path], config: DataConfig) -> list[Path]:
 def _tokens_in_folder(folder: Path, config: DataConfig) -> list[Path]:
     """Tokens often lie beside the text that they were made from. A stray array beside a corpus of text is small."""
     paths = [path for path in _walk(folder, {"__MACOSX"}) if not _is_about_the_corpus(path)]
-    tokens = _token_files(paths, config)
+    tokens = _of_the_largest_kind(_token_files(paths, config))
     indexes = set(map(token_files.index_of, tokens))
     others = sorted(set(paths) - set(tokens) - indexes)
     if tokens and (texts := [path for path in others if format_of(path) in READERS]):
         sure = (path for path in tokens if format_of(path) != ".bin" or _is_sure_bin(path))
-        if 8 * sum(path.stat().st_size for path in sure) <= sum(path.stat().st_size for path in texts):
+        if 8 * _size(sure) <= _size(texts):
             return []
+    shard_names = {_without_numbers(path) for path in tokens}
+    if odd := next((path for path in others if _without_numbers(path) in shard_names), None):
+        raise InputError(f"{odd} is named like the other shards, and is not in their format. Copy it again.")
     if tokens and others:
         log.warning(f"Reading the tokens in {folder}. Left out {len(others)} other file(s), such as {others[0].name}.")
     return tokens
+
+
+def _of_the_largest_kind(paths: list[Path]) -> list[Path]:
+    """Beside the shards may lie an array of offsets, or llm.c's tokenizer.bin."""
+    kinds: dict[tuple[bool, bool, bool], list[Path]] = {}
+    for path in paths:
+        suffix = format_of(path)
+        kind = (suffix in token_tables.SUFFIXES, suffix == ".npy", token_files.has_header(path))
+        kinds.setdefault(kind, []).append(path)
+    return max(kinds.values(), key=_size, default=[])
+
+
+def _without_numbers(path: Path) -> str:
+    """Its name, without its side or its number."""
+    return re.sub(r"\d+|train|val", "", path.name)
+
+
+def _size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
 
 def _is_sure_bin(path: Path) -> bool:
@@ -112,11 +128,12 @@ def _is_sure_bin(path: Path) -> bool:
 
 
 def _is_about_the_corpus(path: Path) -> bool:
+    if path.name.endswith(_MEGATRON_ORDERS):
+        return True
     return path.name.split(".")[0].lower() in _NOT_CORPUS or path.name in (*_METADATA, nanogpt.META_FILE)
 
 
 def _expand(source: str, config: DataConfig, reading_version: int) -> list[SourceFile]:
-    check_name(source)
     if source.startswith(HUB_PREFIX):
         return hub.hub_files(source, config)
     path = Path(source).expanduser()

@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from normlab.configs.errors import InputError
+from normlab.data.damage import is_blank
 from normlab.data.files import TOKEN_DTYPE_FLAG
 from normlab.data.spans import sample_bytes
 
 LARGEST_LIKELY_ID = 1 << 21
+BLANK_BYTES = 128  # a shorter file may be all zeros by chance
 NANOGPT_NAMES = ("train.bin", "val.bin")
 
 
@@ -30,6 +32,8 @@ def find_dtype(paths: Sequence[Path]) -> np.dtype:
 def _dtype_of(path: Path) -> str | None:
     """Read at its true width, a token's lower half is unlike its upper half. Two tokens side by side are alike."""
     sample = b"".join(sample_bytes(path))
+    if len(sample) >= BLANK_BYTES and is_blank(sample):
+        raise InputError(f"{path} is damaged: it is all 0x00 or all 0xFF. Copy it again.")
     for dtype in ("<i8", "<i4"):
         ids = np.abs(_as(sample, dtype).astype(float))
         if ids.any() and ids.max() < LARGEST_LIKELY_ID:

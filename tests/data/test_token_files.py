@@ -126,6 +126,18 @@ def test_tokens_beside_their_text_and_a_stray_array_beside_a_corpus(tmp_path):
     assert sides(corpus_of(tmp_path))[1] == IDS[3600:].tolist()
 
 
+def test_other_arrays_beside_the_shards_are_no_tokens(tmp_path):
+    WRITERS["megatron uint16"](tmp_path / "web_0", IDS)
+    np.save(tmp_path / "web_0_train_indexmap_shuffle_idx.npy", np.arange(9000))
+    assert sides(corpus_of(tmp_path / "web*"))[0] == IDS[:3600].tolist()
+    np.save(tmp_path / "offsets.npy", np.arange(90))
+    WRITERS["bare uint16"](tmp_path / "tokenizer", IDS[:500])
+    assert sides(corpus_of(tmp_path))[0] == IDS[:3600].tolist()
+    (tmp_path / "web_1.bin").write_bytes(bytes(100))
+    with pytest.raises(InputError, match=r"web_1\.bin is named like the other shards"):
+        corpus_of(tmp_path)
+
+
 def test_mixtures_of_tokens_and_text(tmp_path):
     WRITERS["llm.c gpt-2"](tmp_path / "a", TEXT_IDS)
     WRITERS["arrow"](tmp_path / "b", IDS)
@@ -174,6 +186,17 @@ def test_blank_files_and_impossible_ids_are_refused(tmp_path, ids):
     WRITERS["megatron int32"](tmp_path / "a", ids)
     with pytest.raises(InputError, match="damaged"):
         corpus_of(tmp_path)
+
+
+@pytest.mark.parametrize("fill", [b"\0", b"\xff"])
+def test_bins_that_turn_blank_after_their_first_use_are_refused(tmp_path, fill):
+    for side in ("train", "val"):
+        WRITERS["bare uint16"](tmp_path / side, IDS)
+    corpus_of(tmp_path)
+    (tmp_path / "train.bin").write_bytes(fill * 2 * len(IDS))
+    for token_dtype in (None, "uint16"):
+        with pytest.raises(InputError, match=r"train\.bin is damaged"):
+            corpus_of(tmp_path, token_dtype=token_dtype)
 
 
 @pytest.mark.parametrize("kind", WRITERS)
