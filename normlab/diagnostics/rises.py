@@ -14,6 +14,7 @@ from normlab.diagnostics.smoothing import (
     noise,
     running_median,
     stretches,
+    wander,
 )
 
 MIN_RISE = 0.2  # nats, or 22% in perplexity. Changes in the data move healthy runs by less.
@@ -24,6 +25,7 @@ CHANCE = 0.01  # that a run's hard batches fall next to each other often enough 
 LONE_SIGMAS = 7.0
 LONE_RISE = 3.0  # nats: one step that is higher than this, with its neighbours at their level, is no hard batch
 CLIMB_ERRORS = 8.0  # standard errors: the best level is the lowest of many, so it is itself some too low
+DIP_WINDOWS = 5  # the longest stretch of easy data, in level windows
 EARLY_WINDOW = 7
 COARSE_POINTS = 500
 MERGE_GAP = 5
@@ -56,7 +58,7 @@ def _jumps(losses: np.ndarray, is_sparse: np.ndarray) -> list[Rise]:
     # A curve may start noisy and flat, or fall steeply: neither is a rise.
     base[:window] = np.maximum(base[:window], levels(losses[: 10 * window])[:window])
     height = losses - base
-    deviation = np.maximum(local_noise(losses), 1e-3)
+    deviation = np.maximum(local_noise(losses) * wander(losses), 1e-3)
     sigmas = height / deviation
     # A sparse log does not show the next step, so there a lone point may count.
     may_stand_alone = is_sparse | (height > LONE_RISE)
@@ -92,7 +94,9 @@ def _is_held(losses: np.ndarray, deviation: np.ndarray, sigmas: np.ndarray, may_
     def hard_batch(rank: float) -> float:
         return float(hard_batches[min(int(rank), len(hard_batches) - 1)])
 
-    is_held = may_stand_alone & (sigmas > max(LONE_SIGMAS, 3.5 * hard_batch(max(count / 100, 3))))
+    # In normal noise, one point in 40 is two deviations over its neighbours. A heavier tail reaches much further.
+    tail = max(hard_batch(max(count / 40, 5)) / 2, 1.0)
+    is_held = may_stand_alone & (sigmas > LONE_SIGMAS * tail**3)
     for length, least in HELD_SIGMAS.items():
         if count > length:
             share = (CHANCE / count) ** (1 / length)  # with this share of hard batches, `length` in a row has CHANCE
@@ -105,7 +109,7 @@ def _climbs(losses: np.ndarray) -> list[Rise]:
     """Rises of the level above the best level so far, however slow."""
     window = level_window(len(losses))
     level = _levels_with_early_turn(losses)
-    best = np.minimum.accumulate(level)
+    best = np.minimum.accumulate(_without_dips(level, DIP_WINDOWS * window))
     height = level - best
     starts, stops = stretches(height > MIN_RISE / 2)
     climbs = []
@@ -113,7 +117,8 @@ def _climbs(losses: np.ndarray) -> list[Rise]:
         start, stop = int(starts[index]), int(stops[index])
         # The noise from before the rise: that of a run which has blown up would excuse anything.
         deviation = noise(losses[max(start - NOISE_WINDOW, 0) : max(start, 2 * window)])
-        error = median_error(deviation, window)
+        # Losses that wander stray further, and fewer of them are independent: hence the square.
+        error = median_error(deviation, window) * wander(losses[max(start - 10 * NOISE_WINDOW, 0) : start]) ** 2
         least = max(MIN_RISE + 2 * error, CLIMB_ERRORS * error)
         if height[start:stop].max() <= least:
             continue
@@ -135,6 +140,16 @@ def _levels_with_early_turn(losses: np.ndarray) -> np.ndarray:
     return level
 
 
+def _without_dips(level: np.ndarray, reach: int) -> np.ndarray:
+    """A stretch of easy data sets no best level: the loss goes back to just where it was."""
+    padded = np.pad(level, reach, mode="edge")
+    before, after = padded[: len(level)], padded[2 * reach :]
+    around = np.minimum(before, after)
+    is_dip = (np.abs(before - after) < MIN_RISE / 2) & (level < around - MIN_RISE / 4)
+    is_dip[:reach] = False
+    return np.where(is_dip, around, level)
+
+
 def _onset(losses: np.ndarray, height: np.ndarray, noticed: int, best: float, deviation: float) -> int:
     """Where a climb began: at its jump if it has one, else where the level last was at its best."""
     window = level_window(len(losses))
@@ -152,7 +167,7 @@ def _onset(losses: np.ndarray, height: np.ndarray, noticed: int, best: float, de
 def _climb_under_noise(losses: np.ndarray) -> list[Rise]:
     """A lasting climb that only the medians of long blocks show, as with a small batch over many steps."""
     block = len(losses) // COARSE_POINTS
-    if block < 3:
+    if block < 3 or noise(losses) < MIN_RISE / 2:
         return []
     spare = len(losses) % block
     coarse = np.median(losses[spare:].reshape(-1, block), axis=1)

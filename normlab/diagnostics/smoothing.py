@@ -7,6 +7,8 @@ from scipy.ndimage import median_filter
 
 MAX_LEVEL_WINDOW = 51
 NOISE_WINDOW = 201
+LOCAL_NOISE_WINDOW = 601  # with fewer points, a long run has places where its noise seems low by chance
+MAX_WANDER = 5.0
 # For white noise of deviation 1, the median size of a second difference.
 _MEDIAN_SECOND_DIFFERENCE = 0.6745 * math.sqrt(6)
 
@@ -37,10 +39,22 @@ def noise(losses: np.ndarray) -> float:
 
 def local_noise(losses: np.ndarray) -> np.ndarray:
     """The noise around each point: it changes with the batch size and as the loss falls."""
-    if len(losses) <= NOISE_WINDOW:
+    if len(losses) <= LOCAL_NOISE_WINDOW:
         return np.full(len(losses), noise(losses))
     sizes = np.pad(np.abs(np.diff(losses, 2)), 1, mode="edge")
-    return median_filter(sizes, NOISE_WINDOW, mode="mirror") / _MEDIAN_SECOND_DIFFERENCE
+    return median_filter(sizes, LOCAL_NOISE_WINDOW, mode="mirror") / _MEDIAN_SECOND_DIFFERENCE
+
+
+def wander(losses: np.ndarray) -> float:
+    """How many times further the losses stray from their trend than `noise` says.
+
+    It is 1 for independent batches, and more for a smoothed log or for data that is not shuffled.
+    """
+    if len(losses) < NOISE_WINDOW or not (deviation := noise(losses)):
+        return 1.0
+    trend = running_median(losses, NOISE_WINDOW, losses[0], losses[-1])
+    spread = float(np.median(np.abs(losses - trend))) / 0.6745
+    return min(max(spread / deviation, 1.0), MAX_WANDER)
 
 
 def median_error(deviation: float, count: int) -> float:

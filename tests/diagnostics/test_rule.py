@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.signal import lfilter
 
 from normlab.configs.errors import InputError
 from normlab.diagnostics.verdict import judge, judge_curve
@@ -126,6 +127,20 @@ def test_hard_batches_are_stable_and_hide_no_spike(steps, share, height, seed):
 def test_heavy_tailed_noise_is_stable(seed, every):
     losses = healthy(5000, 0.1, seed) + np.random.default_rng(seed + 1).exponential(0.2, 5000)
     assert judge_curve(curve(losses, every)).name == "stable"
+
+
+@given(seeds, st.sampled_from([(0.9, 0.06), (0.7, 0.1)]))
+def test_noise_that_wanders_as_in_a_smoothed_log_is_stable(seed, kind):
+    memory, deviation = kind
+    wandering = lfilter([1], [1, -memory], np.random.default_rng(seed).normal(size=3000))
+    assert judge(healthy(3000, 0) + deviation * math.sqrt(1 - memory**2) * wandering).name == "stable"
+
+
+@given(seeds, st.integers(1, 200))
+def test_the_end_of_a_stretch_of_easy_data_is_no_rise(seed, length):
+    losses = healthy(3000, seed=seed)
+    losses[1500 : 1500 + length] -= 0.5
+    assert judge(losses).name == "stable"
 
 
 def test_a_lone_high_point_is_a_spike_only_in_a_sparse_log():

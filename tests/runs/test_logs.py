@@ -14,7 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 from transformers import TrainerState
 
 from normlab.configs.errors import InputError
-from normlab.runs.logs import read_logs
+from normlab.runs.logs import events, read_logs
 from normlab.runs.logs.series import Series, as_log
 from normlab.training.run_folder import RunFolder
 from tests.support import ROOT, column
@@ -128,7 +128,9 @@ def test_an_ambiguous_loss_is_asked_for(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "no loss that normlab can read"),
+        ("", "is empty"),
+        ("step,loss\n", "no values under loss"),
+        ('# a note\n{"step": 1, "loss": 5}\n', "no loss that normlab can read"),
         ("step,lr\n1,0.1\n", "Name it with --loss-key: it has lr, step"),
         ("step,loss\n1,5\n2,low\n", "line 3: loss is 'low'"),
         ("step,loss\n1,5,25\n", "line 2: 3 cells"),
@@ -153,11 +155,15 @@ def test_trainer_state_of_the_latest_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("new_style", [False, True])
-def test_tensorboard_events_with_a_restart_and_a_cut_end(tmp_path, new_style):
+def test_tensorboard_events_with_a_restart_and_a_cut_end(tmp_path, new_style, monkeypatch):
+    # As in a long file: records cross the chunks' ends, and those without a loss are passed over.
+    monkeypatch.setattr(events, "_CHUNK", 100)
+    monkeypatch.setattr(events, "_NAMED_RECORDS", 0)
     for suffix, points in ((".a", [*POINTS[:2], (30, 99.0), (35, 99.0)]), (".b", POINTS[2:])):
         with SummaryWriter(tmp_path, filename_suffix=suffix) as writer:
             writer.add_hparams({"lr": 1}, {"accuracy": 1}, run_name="hparams")
             for step, loss in points:
+                writer.add_scalar("lr", 0.1, step)
                 writer.add_scalar("lm loss", loss, step, new_style=new_style)
                 writer.add_scalar("lm loss vs samples", loss, 64 * step)
                 writer.add_scalar("lm loss validation", 9, step)

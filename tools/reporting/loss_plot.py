@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from normlab.diagnostics.diagnosis import Diagnosis
-from normlab.diagnostics.smoothing import levels
+from normlab.diagnostics.smoothing import level_window, levels
 from normlab.tools.reporting.plotting import COLOURS, as_svg, plain_log_ticks
 
 BLUE, RED, GREEN, PINK, ORANGE, SKY, BLACK = COLOURS
@@ -54,10 +54,11 @@ def _draw_losses(axes: Any, steps: np.ndarray, losses: np.ndarray) -> None:
     shown = _extremes(losses)
     axes.plot(steps[shown], losses[shown], color=SKY, linewidth=0.6, label="as logged")
     if len(losses) >= 50:
-        level = levels(losses)
+        half = level_window(len(losses)) // 2  # nearer to an end, the window is not whole
+        level = levels(losses)[half:-half]
         shown = _extremes(level)
-        axes.plot(steps[shown], level[shown], color=BLUE, linewidth=1.2, label="running median")
-    if losses.max() > 2 * losses.min() > 0:
+        axes.plot(steps[half + shown], level[shown], color=BLUE, linewidth=1.2, label="running median")
+    if losses.max() > 8 * losses.min() > 0:
         axes.set_yscale("log")
 
 

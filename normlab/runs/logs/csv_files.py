@@ -12,6 +12,7 @@ from normlab.runs.logs.tables import ABSENT, Table, wanted_keys
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
+_JSON_FIELD = re.compile(r"""["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ def find_header(head: str, loss_key: str | None) -> Header | None:
     """The first line that names a step column or, failing that, a loss column. A title may stand above it."""
     with_loss = []
     for number, line in enumerate(head.split("\n")[:_TITLE_LINES], 1):
+        if _JSON_FIELD.search(line):
+            continue
         delimiter = max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", line).count)
         try:
             keys = [key.strip() for key in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]

@@ -36,7 +36,7 @@ def is_event_file(head: bytes) -> bool:
 
 def read_events(paths: Sequence[Path], source: str, loss_key: str | None) -> Series:
     """`paths` are the files of one run, oldest first."""
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from tensorboard.compat.proto.event_pb2 import Event
 
     tags = set()
@@ -47,10 +47,10 @@ def read_events(paths: Sequence[Path], source: str, loss_key: str | None) -> Ser
         try:
             for record in _records(path, loss_key):
                 event = Event.FromString(record)
-                for value in event.summary.value:
+                for value in event.summary.value[:]:  # a list is faster to walk
                     tag = value.tag
                     tags.add(tag)
-                    if is_wanted(tag) and (number := _scalar(value)) is not None:
+                    if is_wanted(tag) and (number := value.simple_value or _scalar(value)) is not None:
                         steps[tag].append(event.step)
                         values[tag].append(number)
         except DecodeError:
@@ -77,15 +77,17 @@ def _scalar(value: Any) -> float | None:
 def _records(path: Path, loss_key: str | None) -> Iterator[bytes]:
     """Those that may hold a loss. Most hold other tags, and are not worth parsing."""
     hint = re.compile(re.escape(loss_key.encode()) if loss_key else rb"oss|OSS|ntropy|nll|NLL|alue")
+    read_header = _HEADER.unpack_from
     count = 0
     data = b""
     with SourceFile.local(path).open_bytes() as file:
         while chunk := file.read(_CHUNK):
             data += chunk
             position = 0
+            next_hint = -1
             last_header = len(data) - _HEADER.size
             while position <= last_header:
-                length, _ = _HEADER.unpack_from(data, position)
+                length, _ = read_header(data, position)
                 if length > _MAX_RECORD_BYTES:
                     raise InputError(f"{path} is damaged. Copy it again, or move it away.")
                 start = position + _HEADER.size
@@ -93,7 +95,10 @@ def _records(path: Path, loss_key: str | None) -> Iterator[bytes]:
                 if end + _CHECKSUM_BYTES > len(data):
                     break
                 count += 1
-                if count <= _NAMED_RECORDS or hint.search(data, start, end):
+                if next_hint < start:
+                    match = hint.search(data, start)
+                    next_hint = match.start() if match else len(data)
+                if next_hint < end or count <= _NAMED_RECORDS:
                     yield data[start:end]
                 position = end + _CHECKSUM_BYTES
             data = data[position:]

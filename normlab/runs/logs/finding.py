@@ -102,12 +102,14 @@ def _read_file(path: Path, loss_key: str | None, encoding: str | None) -> list[L
             return [as_log(read_events([path], source, loss_key), source)]
     with stored.open_text(encoding) as file:
         head = file.read(_HEAD_CHARACTERS)
+    if not head.strip():
+        raise InputError(f"{source} is empty. Give the log of a run that has begun.")
 
     choose = partial(wanted_keys, loss_key=loss_key)
     with stored.open_text(encoding) as file:
-        is_named_json = stored.format in (".json", ".jsonl")
-        if _JSON_START.match(head) and (is_named_json or not is_text_log(head)):
-            read = read_json_lines if is_json_lines(head) else read_json_document
+        if stored.format in (".json", ".jsonl") or (_JSON_START.match(head) and not is_text_log(head)):
+            is_lines = is_json_lines(head) or (stored.format == ".jsonl" and not _JSON_START.match(head))
+            read = read_json_lines if is_lines else read_json_document
             table = read(file, source, choose)
         elif _may_be_csv(stored, head) and (header := find_header(head, loss_key)):
             table = read_csv(file, header, source, loss_key)

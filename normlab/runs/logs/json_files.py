@@ -30,7 +30,7 @@ def read_json_document(file: IO[str], source: str, choose: Choice) -> Table:
     try:
         content = json.loads(file.read())
     except json.JSONDecodeError as error:
-        raise InputError(f"{source}, line {error.lineno}: not valid JSON ({error.msg}). Copy it again.") from None
+        raise InputError(f"{source}, line {error.lineno}: not valid JSON ({error.msg}). Mend that line.") from None
     rows = content.get("log_history") if isinstance(content, dict) else content
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise InputError(f"{source} is no log. A JSON log is a list of rows, or a trainer_state.json with log_history.")
@@ -89,7 +89,7 @@ def _table(batches: Iterable[list[Json]], source: str, choose: Choice) -> Table:
 
 
 def _flattened(row: Json, prefix: str = "") -> Json:
-    flat = {}
+    flat: Json = {}
     for key, value in row.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{key}/")

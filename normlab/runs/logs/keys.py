@@ -67,6 +67,8 @@ def choose_loss_key(counts: Mapping[str, int], asked: str | None, source: str, a
             hint = suggest(asked, known) if known else "It has no numbers."
             raise NoLoss(f"{source} has no values for --loss-key {asked!r}. {hint}")
         return asked
+    if counts and not found:
+        raise NoLoss(f"{source} has no values under {_listed(list(counts))}. Give the log of a run that has begun.")
     if not found:
         hint = f"Name it with --loss-key: it has {_listed(known)}." if known else "Give a log of a run that has begun."
         raise NoLoss(f"{source} has no values under a name that says loss. {hint}")

@@ -38,7 +38,7 @@ def as_log(series: Series, source: str, is_table: bool = False) -> Log:
     if len(steps) < len(series.steps):
         notes.append(f"{len(series.steps) - len(steps):,} lines repeat the step before them: their mean is used.")
 
-    setbacks = np.count_nonzero(np.diff(steps) < 0)
+    setbacks = int(np.count_nonzero(np.diff(steps) < 0))
     if setbacks and is_table and _is_shuffled(steps, setbacks):
         steps, last_rows = np.unique(steps[::-1], return_index=True)
         values = values[::-1][last_rows]
