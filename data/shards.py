@@ -101,7 +101,7 @@ class Prepared:
         self.tokenizer = load_tokenizer(folder / TOKENIZER_FOLDER)
         try:
             # A copy of the user's tokens is known by their hash, so that a run can change between the two.
-            self.sha256: str = self.meta.get("source_sha256", self.meta["tokens_sha256"])
+            self.sha256: str = self.meta.get("source_sha256") or self.meta["tokens_sha256"]
             self.train = self._stream("train")
             self.val = self._stream("val")
             self._check_shards()

@@ -90,7 +90,10 @@ class SpanStream:
             start = self._starts[index + 1]
         if len(parts) == 1:
             return parts[0]
-        return np.concatenate(parts, dtype=np.int64, casting="unsafe") if parts else np.empty(0, np.int64)
+        if not parts:
+            return np.empty(0, self.spans[0].dtype if self.spans else np.int64)
+        is_one_width = len({part.dtype for part in parts}) == 1
+        return np.concatenate(parts, dtype=None if is_one_width else np.int64)
 
     def _tokens(self, span: Span) -> np.ndarray:
         if span.path not in self._maps:

@@ -58,6 +58,14 @@ def test_the_same_ids_in_each_format_give_the_same_batches(tmp_path, kind):
     assert is_in_place == (kind not in ("feather", "parquet"))
 
 
+def test_a_list_of_shards_in_several_widths(tmp_path):
+    WRITERS["npy <u8"](tmp_path / "a", IDS[:1000])
+    WRITERS["megatron int32"](tmp_path / "b", IDS[1000:])
+    corpus = corpus_of([tmp_path / "a.npy", tmp_path / "b"])
+    assert sides(corpus) == [IDS[:3600].tolist(), IDS[3600:].tolist()]
+    assert Batches(corpus, 1500, 1, 0).rows(1).dtype == np.int64
+
+
 def test_megatron_by_its_prefix_or_either_file(tmp_path):
     WRITERS["megatron int32"](tmp_path / "web_text_document", IDS)
     for suffix in ("", ".bin", ".idx"):
