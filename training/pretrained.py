@@ -103,13 +103,8 @@ def _of_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Pretrained:
         end_ids=conventions.end_ids,
         name=str(checkpoint.path),
         checkpoint_index=checkpoint.index,
-        unused=lambda names: list(_weight_names(checkpoint) - set(names)),
+        unused=lambda names: list(set(checkpoint.weight_names) - set(names)),
     )
-
-
-def _weight_names(checkpoint: Checkpoint) -> set[str]:
-    files = checkpoint.index["files"]
-    return {name for file in files if file.startswith("model") for name in files[file]["tensors"]}
 
 
 def _stored_tensor(checkpoint: Checkpoint, name: str) -> "Tensor":
