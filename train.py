@@ -9,7 +9,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from normlab.configs.command import Parser, run_command
+from normlab.common.command import Parser, run_command
 from normlab.training.launch import Launch
 
 

@@ -1,1 +1,1 @@
-"""The typed run and study configs, and what every command shares: errors, stored JSON, arguments."""
+"""The typed run and study configs, and how they are read."""

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from normlab.configs.storage import Json
+from normlab.common.storage import Json
 
 if TYPE_CHECKING:
     from normlab.configs.schema import RunConfig

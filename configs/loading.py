@@ -10,10 +10,11 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from normlab.configs.errors import InputError, suggest
+from normlab.common.errors import InputError, suggest
+from normlab.common.storage import Json
+from normlab.configs.deepspeed_section import OWNED_DEEPSPEED_KEYS
 from normlab.configs.parsing import parse_value, read_mapping
-from normlab.configs.schema import OWNED_DEEPSPEED_KEYS, DataConfig, RunConfig
-from normlab.configs.storage import Json
+from normlab.configs.schema import DataConfig, RunConfig
 
 SHIPPED = Path(__file__).parent
 Schema = TypeVar("Schema", bound=BaseModel)

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import hjson
 import yaml
 
-from normlab.configs.errors import InputError
-from normlab.configs.storage import Json
+from normlab.common.errors import InputError
+from normlab.common.storage import Json
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

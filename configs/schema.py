@@ -1,15 +1,15 @@
 """Every key of a run config, with its type, default and meaning."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
+from normlab.common.errors import suggest
 from normlab.configs import deepspeed_section
-from normlab.configs.errors import suggest
 from normlab.configs.placements import PLACEMENTS, Placement
 
-OWNED_DEEPSPEED_KEYS = deepspeed_section.OWNED_DEEPSPEED_KEYS
 MAX_COUNT = 10**18  # of a whole number without a limit of its own
 MAX_NUMBER = 1e30  # of any other number, so that it fits fp32
 
@@ -46,6 +46,10 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
+
+
+def _round_up(value: float, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple
 
 
 def _harm_of_zero_outputs(layouts: list[Placement]) -> str | None:
@@ -160,8 +164,10 @@ class ModelConfig(Section):
 
     @property
     def mlp_width(self) -> int:
+        if self.d_ff:
+            return self.d_ff
         # SwiGLU has three matrices, so two thirds of the width gives it the parameters of the others.
-        return self.d_ff or (-(-8 * self.d_model // 48) * 16 if self.mlp == "swiglu" else 4 * self.d_model)
+        return _round_up(8 * self.d_model / 3, 16) if self.mlp == "swiglu" else 4 * self.d_model
 
     @property
     def has_embed_norm(self) -> bool:
@@ -231,7 +237,7 @@ class DataConfig(Section):
     subset: Text | None = None
     """The subset of a Hub dataset."""
     split: Text | None = None
-    """The split of a Hub or saved dataset to read. null: `train`. Validation text is taken from it."""
+    """The split of a Hub or saved dataset to read. null: `train`, with a saved dataset's own validation split."""
     revision: Text | None = None
     """The branch, tag or commit of a Hub dataset."""
 

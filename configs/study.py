@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from normlab.configs.errors import InputError, suggest
+from normlab.common.errors import InputError, suggest
+from normlab.common.storage import Json
 from normlab.configs.loading import (
     find_config,
     inherit,
@@ -22,7 +23,6 @@ from normlab.configs.loading import (
 )
 from normlab.configs.parsing import read_mapping
 from normlab.configs.schema import Count, RunConfig, Section, Size
-from normlab.configs.storage import Json
 
 MAX_RUNS = 10_000
 MAX_RANKS = 65_536

@@ -11,14 +11,15 @@ from typing import IO
 
 import numpy as np
 
-from normlab.configs.command import progress_bar
-from normlab.configs.cores import usable_cores
-from normlab.configs.errors import InputError
+from normlab.common.command import progress_bar
+from normlab.common.cores import usable_cores
+from normlab.common.errors import InputError
+from normlab.common.storage import file_sha256, sync
 from normlab.configs.schema import DataConfig
-from normlab.configs.storage import file_sha256, sync
-from normlab.data import nanogpt, shards
+from normlab.data import shards
 from normlab.data.damage import is_blank, joint_sha256
 from normlab.data.files import TOKEN_DTYPE_FLAG, SourceFile
+from normlab.data.formats import nanogpt
 from normlab.data.formats.token_files import LLMC_HEADER_BYTES, read_tokens
 from normlab.data.named_splits import NamedSplit
 from normlab.data.spans import BLOCK_TOKENS, Span, count_tokens, cut_spans

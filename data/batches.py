@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.data.corpus import Corpus
 from normlab.data.spans import SpanStream
 

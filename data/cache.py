@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from filelock import FileLock
 
-from normlab.configs.storage import cache_folder
+from normlab.common.storage import cache_folder
 from normlab.data import shards
 from normlab.data.prepare import Source, prepare, train_tokenizer
 from normlab.data.shards import Prepared

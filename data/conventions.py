@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from normlab.configs.errors import InputError
-from normlab.configs.storage import Json
+from normlab.common.errors import InputError
+from normlab.common.storage import Json
 
 FILES = (
     "config.json",

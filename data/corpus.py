@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.configs.schema import DataConfig
-from normlab.data import cache, nanogpt, shards
+from normlab.data import cache, shards
 from normlab.data.files import HUB_PREFIX
+from normlab.data.formats import nanogpt
 from normlab.data.prepare import Source
 from normlab.data.shards import Prepared
 from normlab.data.sources import find_token_files

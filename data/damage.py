@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from normlab.configs.storage import file_sha256
+from normlab.common.storage import file_sha256
 from normlab.data.spans import sample_bytes
 
 HASHED_BYTES = 1 << 25  # a corpus up to this size is hashed whole

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -6,9 +6,9 @@ import logging
 import re
 from pathlib import Path
 
-from normlab.configs.errors import InputError, suggest
+from normlab.common.errors import InputError, suggest
+from normlab.common.storage import cache_folder, read_json, write_json
 from normlab.configs.schema import DataConfig
-from normlab.configs.storage import cache_folder, read_json, write_json
 from normlab.data.files import HUB_PREFIX, SourceFile
 from normlab.data.named_splits import SIDE_OF_WORD
 

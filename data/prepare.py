@@ -8,20 +8,21 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
+from normlab.common.storage import Json, read_json
 from normlab.configs.schema import DataConfig
-from normlab.configs.storage import Json, read_json
-from normlab.data import nanogpt, shards
+from normlab.data import shards
 from normlab.data.adopting import adopt_tokens
 from normlab.data.documents import Document
 from normlab.data.files import SourceFile
+from normlab.data.formats import nanogpt
+from normlab.data.formats.readers import READERS, may_be_plain_text, read_documents
+from normlab.data.formats.records import SKIP_ADVICE, Reading
 from normlab.data.formats.separated import warn_of_markers
 from normlab.data.formats.token_files import has_header, index_of
 from normlab.data.formats.token_width import find_dtype
 from normlab.data.formats.wet import is_wet
 from normlab.data.named_splits import NamedSplit, split_sources
-from normlab.data.readers import READERS, may_be_plain_text, read_documents
-from normlab.data.records import SKIP_ADVICE, Reading
 from normlab.data.sources import find_files, find_token_files
 from normlab.data.split import SURVEYED_DOCUMENTS, Split, plan_split
 from normlab.data.tokenizer import CharTokenizer, SentencePieceTokenizer, Tokenizer

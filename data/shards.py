@@ -12,10 +12,10 @@ from typing import IO
 
 import numpy as np
 
-from normlab.configs.cores import usable_cores
-from normlab.configs.errors import InputError
-from normlab.configs.ownership import Contents, OutputFolder
-from normlab.configs.storage import Json, read_json, sync, write_json
+from normlab.common.cores import usable_cores
+from normlab.common.errors import InputError
+from normlab.common.ownership import Contents, OutputFolder
+from normlab.common.storage import Json, read_json, sync, write_json
 from normlab.data.damage import find_damage, joint_sha256
 from normlab.data.spans import Span, SpanStream, whole_file
 from normlab.data.tokenizer import INFO_FILE, Tokenizer

@@ -8,13 +8,13 @@ import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.configs.schema import DataConfig
-from normlab.data import hub, nanogpt, shards
+from normlab.data import hub, shards
 from normlab.data.files import HUB_PREFIX, TEXT_SUFFIXES, SourceFile, format_of
-from normlab.data.formats import token_files, token_tables
+from normlab.data.formats import nanogpt, token_files, token_tables
+from normlab.data.formats.readers import READERS
 from normlab.data.named_splits import is_named_for_a_side
-from normlab.data.readers import READERS
 
 log = logging.getLogger(__name__)
 

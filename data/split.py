@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.data.documents import Document, pieces
 from normlab.data.files import SourceFile
 

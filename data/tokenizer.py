@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
-from normlab.configs.errors import InputError
-from normlab.configs.storage import Json, write_atomically, write_json
+from normlab.common.errors import InputError
+from normlab.common.storage import Json, write_atomically, write_json
 from normlab.data.conventions import Conventions
 
 FORMAT_VERSION = 1

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from normlab.configs.errors import InputError, suggest
-from normlab.configs.storage import Json, read_json
+from normlab.common.errors import InputError, suggest
+from normlab.common.storage import Json, read_json
 from normlab.data import conventions
 from normlab.data.conventions import Conventions, as_list, read_settings, read_tokenizer_config
 from normlab.data.files import HUB_PREFIX

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from normlab.configs.command import progress_bar
-from normlab.configs.cores import usable_cores
-from normlab.configs.errors import InputError
+from normlab.common.command import progress_bar
+from normlab.common.cores import usable_cores
+from normlab.common.errors import InputError
+from normlab.common.storage import read_json, write_json
 from normlab.configs.schema import DataConfig
-from normlab.configs.storage import read_json, write_json
 from normlab.data import shards
 from normlab.data.files import SourceFile
-from normlab.data.readers import read_documents
-from normlab.data.records import Reading, Tally
+from normlab.data.formats.readers import read_documents
+from normlab.data.formats.records import Reading, Tally
 from normlab.data.split import Piece, Split
 from normlab.data.tokenizer import Tokenizer
 

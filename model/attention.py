@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from normlab.configs.schema import ModelConfig
 from normlab.model.norms import apply_norm, norm_if, scaled
+from normlab.model.roles import declare, linear
 
 Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each (time, 1, head_dim)
 
@@ -65,7 +66,8 @@ class CausalMix(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:  # each (batch, heads, time, head_dim)
         if scope.documents is not None and scope.mask is None:
             return mix_within_documents(q, k, v, scope.documents.starts)
-        dropout, grouped = self.dropout if self.training else 0.0, q.size(1) != k.size(1)
+        dropout = self.dropout if self.training else 0.0
+        grouped = q.size(1) != k.size(1)
         causal = scope.mask is None and q.size(2) > 1  # a lone query is the newest, and sees every key
         return F.scaled_dot_product_attention(q, k, v, scope.mask, dropout, causal, enable_gqa=grouped)
 
@@ -83,19 +85,22 @@ def mix_within_documents(q: Tensor, k: Tensor, v: Tensor, starts: Tensor) -> Ten
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, index: int, head_gain: bool = False) -> None:
         super().__init__()
-        self.index, self.query_scale = index, config.query_scale
-        self.head_dim, self.norm_per_head = config.head_dim, config.qk_norm == "head"
+        self.index = index
+        self.query_scale = config.query_scale
+        self.head_dim = config.head_dim
+        self.norm_per_head = config.qk_norm == "head"
         kv_width = config.kv_heads * config.head_dim
-        self.query = nn.Linear(config.d_model, config.d_model, config.bias)
-        self.key = nn.Linear(config.d_model, kv_width, config.bias)
-        self.value = nn.Linear(config.d_model, kv_width, config.bias)
-        self.query_norm, self.key_norm = (
-            norm_if(config.qk_norm != "none", config, config.head_dim if self.norm_per_head else width)
-            for width in (config.d_model, kv_width)
-        )
+        self.query = linear(config.d_model, config.d_model, config.bias, init="query_key")
+        self.key = linear(config.d_model, kv_width, config.bias, init="query_key")
+        self.value = linear(config.d_model, kv_width, config.bias)
+        has_qk_norm = config.qk_norm != "none"
+        self.query_norm = norm_if(has_qk_norm, config, config.head_dim if self.norm_per_head else config.d_model)
+        self.key_norm = norm_if(has_qk_norm, config, config.head_dim if self.norm_per_head else kv_width)
         self.mix = CausalMix(config.attention_drop_rate)
         self.head_gain = nn.Parameter(torch.ones(config.n_head)) if head_gain else None
-        self.out = nn.Linear(config.d_model, config.d_model, config.bias)
+        if head_gain:
+            declare(self, "head_gain", "scale", 1.0)
+        self.out = linear(config.d_model, config.d_model, config.bias, init="output")
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:  # (batch, time, d_model)
         heads = (*x.shape[:2], -1, self.head_dim)

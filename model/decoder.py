@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from normlab.configs.placements import Placement
+from normlab.configs.registry import BLOCKS
 from normlab.configs.schema import ModelConfig
 from normlab.model.attention import Attention, Scope, rotation_at
 from normlab.model.norms import apply_norm, norm_if, scaled
+from normlab.model.roles import declare, linear
 
 
 def relu2(x: Tensor) -> Tensor:
@@ -29,10 +31,10 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig, hidden_norm: bool = False) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[config.mlp]
-        self.gate = nn.Linear(config.d_model, config.mlp_width, config.bias) if config.mlp == "swiglu" else None
-        self.up = nn.Linear(config.d_model, config.mlp_width, config.bias)
+        self.gate = linear(config.d_model, config.mlp_width, config.bias) if config.mlp == "swiglu" else None
+        self.up = linear(config.d_model, config.mlp_width, config.bias)
         self.hidden_norm = norm_if(hidden_norm, config, config.mlp_width)
-        self.down = nn.Linear(config.mlp_width, config.d_model, config.bias)
+        self.down = linear(config.mlp_width, config.d_model, config.bias, init="output")
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x)
@@ -80,9 +82,22 @@ class Block(nn.Module):
         self.attention = Sublayer(Attention(config, index, layout.head_gain), layout.attention, config, layout, index)
         self.mlp = Sublayer(MLP(config, "hidden" in layout.mlp), layout.mlp, config, layout, index)
         self.residual_gain = nn.Parameter(torch.zeros(1)) if layout.residual_gain else None
+        if layout.residual_gain:
+            declare(self, "residual_gain", "scale", 0.0)
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return self.mlp(self.attention(x, scope, gain=self.residual_gain), gain=self.residual_gain)
+
+
+def build_block(config: ModelConfig, index: int) -> nn.Module:
+    """A row of the placement table, or a plug-in's block."""
+    if config.placement in BLOCKS and config.placement not in config.custom_placements:
+        return BLOCKS[config.placement].build(config, index)
+    return Block(config, index)
+
+
+def embedding(entries: int, config: ModelConfig) -> nn.Embedding:
+    return declare(nn.Embedding(entries, config.d_model), "weight", "embedding")
 
 
 class Decoder(nn.Module):
@@ -90,15 +105,17 @@ class Decoder(nn.Module):
 
     def __init__(self, config: ModelConfig, vocab_size: int, activation_checkpointing: bool = False) -> None:
         super().__init__()
-        self.config, self.vocab_size, self.activation_checkpointing = config, vocab_size, activation_checkpointing
-        self.embed = nn.Embedding(vocab_size, config.d_model)
-        self.positions = nn.Embedding(config.seq_len, config.d_model) if config.position == "learned" else None
+        self.config = config
+        self.vocab_size = vocab_size
+        self.activation_checkpointing = activation_checkpointing
+        self.embed = embedding(vocab_size, config)
+        self.positions = embedding(config.seq_len, config) if config.position == "learned" else None
         self.embed_scale = config.d_model**0.5 if config.layout.scale_embeddings else 1.0
         self.embed_norm = norm_if(config.has_embed_norm, config)
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
+        self.blocks = nn.ModuleList(build_block(config, index) for index in range(config.n_layer))
         self.final_norm = norm_if(config.layout.final_norm, config)
-        self.head = Head(config.d_model, vocab_size, bias=False)
+        self.head = declare(Head(config.d_model, vocab_size, bias=False), "weight", "head")
         if config.tie_embeddings:
             self.head.weight = self.embed.weight
 
@@ -110,7 +127,8 @@ class Decoder(nn.Module):
         if tokens.size(1) > self.config.seq_len:
             raise ValueError(f"{tokens.size(1)} tokens exceed the context. Pass the last {self.config.seq_len}.")
         positions = torch.arange(tokens.size(1), device=tokens.device) if positions is None else positions
-        x, scope = self.embed(tokens), scope or Scope()
+        scope = scope or Scope()
+        x = self.embed(tokens)
         if self.positions is None:
             scope = scope._replace(rotation=rotation_at(positions, self.config))
         else:

@@ -8,39 +8,75 @@ import hashlib
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normlab.configs.schema import ModelConfig
-from normlab.model.decoder import Decoder
+from normlab.model.decoder import Decoder, build_block
+from normlab.model.norms import norm_if
+from normlab.model.roles import ParameterInfo, describe
 
-BRANCH_OUTPUTS = ("out", "down")
-
-
-def initial_tensor(config: ModelConfig, seed: int, name: str, shape: Sequence[int]) -> Tensor:
-    if name.endswith((".bias", ".residual_gain")):
-        return torch.zeros(*shape)
-    if len(shape) == 1:  # a gain
-        return torch.ones(*shape)
-    draws = torch.randn(*shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
-    return draws.mul_(_std(config, name, shape))
+GPT2_STD = 0.02
 
 
-def _std(config: ModelConfig, name: str, shape: Sequence[int]) -> float:
-    path, xavier = name.split("."), config.init_scheme == "xavier"
-    matrix, layout = path[-2], config.block_layouts[int(path[1])] if path[0] == "blocks" else config.layout
+def describe_parameters(config: ModelConfig, vocab_size: int) -> dict[str, ParameterInfo]:
+    """Without memory for the weights."""
+    with torch.device("meta"):
+        return describe(Decoder(config, vocab_size))
+
+
+class InitialWeights:
+    """Call it with a parameter's name and shape for its first value."""
+
+    def __init__(self, config: ModelConfig, parameters: dict[str, ParameterInfo], seed: int) -> None:
+        self.config = config
+        self.parameters = parameters
+        self.seed = seed
+        self._built: dict[str, nn.Module] = {}  # the latest block or norm that was made for its constructor's values
+
+    def __call__(self, name: str, shape: Sequence[int]) -> Tensor:
+        parameter = self.parameters[name]
+        if parameter.init is None:
+            return self._constructors_value(parameter)
+        if not isinstance(parameter.init, str):
+            return torch.full(tuple(shape), float(parameter.init))
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, name))
+        return torch.randn(tuple(shape), generator=generator).mul_(_std(self.config, parameter, shape))
+
+    def _constructors_value(self, parameter: ParameterInfo) -> Tensor:
+        """Its block or norm is made once more, from a seed of its own, so that all ranks and stages agree."""
+        block = parameter.block
+        owner = parameter.name.partition(".")[0] if block is None else f"blocks.{block}"
+        if owner not in self._built:
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+                torch.default_generator.manual_seed(derive_seed(self.seed, owner))
+                module = norm_if(True, self.config) if block is None else build_block(self.config, block)
+            self._built = {owner: module}
+        return self._built[owner].get_parameter(parameter.name.removeprefix(f"{owner}.")).detach()
+
+
+def _std(config: ModelConfig, parameter: ParameterInfo, shape: Sequence[int]) -> float:
+    layout = config.layout if parameter.block is None else config.block_layouts[parameter.block]
+    is_xavier = config.init_scheme == "xavier"
     depth_scale = layout.init_scale.at(config.n_layer)
     base_width = config.d_model / config.width_ratio  # under muP, only the hidden matrices follow the width
-    if matrix in ("embed", "positions"):
-        std = config.embed_std or (base_width**-0.5 if xavier else 0.02)
-        return std * depth_scale if layout.scale_embeddings else std
-    if matrix in BRANCH_OUTPUTS and config.zero_init_outputs:
-        return 0.0
-    if matrix == "head":
-        return (2 / (shape[0] + base_width)) ** 0.5 if xavier else 0.02
-    std = (2 / sum(shape)) ** 0.5 if xavier else 0.02 / config.width_ratio**0.5
-    if not xavier and matrix in BRANCH_OUTPUTS and not (config.mup and config.mup_base_depth):
-        std /= (2 * config.n_layer) ** 0.5
-    return std if matrix in ("query", "key") else std * depth_scale
+    hidden_std = (2 / sum(shape)) ** 0.5 if is_xavier else GPT2_STD / config.width_ratio**0.5
+    match parameter.init:
+        case "embedding":
+            std = config.embed_std or (base_width**-0.5 if is_xavier else GPT2_STD)
+            return std * depth_scale if layout.scale_embeddings else std
+        case "head":
+            return (2 / (shape[0] + base_width)) ** 0.5 if is_xavier else GPT2_STD
+        case "query_key":
+            return hidden_std
+        case "hidden":
+            return hidden_std * depth_scale
+        case "output" if config.zero_init_outputs:
+            return 0.0
+        case "output" if is_xavier or (config.mup and config.mup_base_depth):  # muP scales by depth already
+            return hidden_std * depth_scale
+        case "output":
+            return hidden_std / (2 * config.n_layer) ** 0.5 * depth_scale
+    raise ValueError(f"{parameter.name} declares the init {parameter.init!r}, which is no rule and no number.")
 
 
 def derive_seed(*parts: object) -> int:
@@ -49,6 +85,7 @@ def derive_seed(*parts: object) -> int:
 
 @torch.no_grad()
 def initialise(model: Decoder, seed: int) -> Decoder:
+    weights = InitialWeights(model.config, describe(model), seed)
     for name, parameter in model.named_parameters():
-        parameter.copy_(initial_tensor(model.config, seed, name, parameter.shape))
+        parameter.copy_(weights(name, parameter.shape))
     return model

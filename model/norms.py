@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normlab.configs.registry import NORMS
 from normlab.configs.schema import ModelConfig
+from normlab.model.roles import declare
 
 
 class RMSNorm(nn.RMSNorm):
@@ -40,15 +42,22 @@ def norm_if(present: bool, config: ModelConfig, width: int | None = None) -> nn.
     """A norm of the configured kind, or the identity for an empty slot."""
     if not present:
         return nn.Identity()
+    width = width or config.d_model
+    if config.norm == "rmsnorm":
+        return declare(RMSNorm(width, config.norm_eps), "weight", "gain", 1.0)
     if config.norm == "layernorm":
-        return nn.LayerNorm(width or config.d_model, config.norm_eps, bias=config.bias)
-    return RMSNorm(width or config.d_model, config.norm_eps)
+        norm = declare(nn.LayerNorm(width, config.norm_eps, bias=config.bias), "weight", "gain", 1.0)
+        return declare(norm, "bias", "bias", 0.0) if config.bias else norm
+    return NORMS[config.norm](width)
 
 
 def apply_norm(norm: nn.Module, x: Tensor) -> Tensor:
-    """For a norm inside a branch, whose input is in 16 bits under mixed precision while its gain is not."""
-    weight = getattr(norm, "weight", None)
-    return x if weight is None else norm(x.to(weight.dtype)).to(x.dtype)
+    """For a norm inside a branch, whose input is in 16 bits under mixed precision while the norm is not."""
+    if isinstance(norm, nn.Identity):
+        return x
+    parameter = next(norm.parameters(), None)
+    dtype = torch.promote_types(x.dtype, torch.float32) if parameter is None else parameter.dtype
+    return norm(x.to(dtype)).to(x.dtype)
 
 
 def scaled(x: Tensor, scale: float) -> Tensor:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from normlab import __version__
-from normlab.configs.command import run_command
-from normlab.configs.errors import InputError, suggest
+from normlab.common.command import run_command
+from normlab.common.errors import InputError, suggest
 
 COMMANDS = {
     "train": "train a model, or resume it",

@@ -1,5 +1,6 @@
 """Ways to run normlab in a test, and the plain PyTorch loop that it is held to."""
 
+import itertools
 import json
 import math
 import multiprocessing
@@ -18,9 +19,9 @@ from normlab.data.batches import Batches
 from normlab.data.corpus import open_corpus
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
-from normlab.tools.sweeping.pool import SLOW_IMPORTS
-from normlab.training.engine import Engine
-from normlab.training.run_folder import RunFolder
+from normlab.runs.folder import RunFolder
+from normlab.studies.sweep.pool import SLOW_IMPORTS
+from normlab.training import hooks
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -106,13 +107,13 @@ class Runs:
 
 def spoil_steps(steps, factor=math.nan):
     """A patch: at each of `steps` the last rank's gradient is multiplied by `factor`, and the loss is not."""
-    backward, calls = Engine.backward, iter(range(1, 10**6))
+    calls = itertools.count(1)
 
-    def spoiled(self, loss):
+    def spoiled(loss):
         is_last_rank = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
-        backward(self, loss * factor if next(calls) in steps and is_last_rank else loss)
+        return loss * factor if next(calls) in steps and is_last_rank else loss
 
-    Engine.backward = spoiled
+    hooks.BEFORE_BACKWARD.append(spoiled)
 
 
 def column(run, key):

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from normlab.cli import main
-from normlab.configs.command import Parser
+from normlab.common.command import Parser
 from normlab.configs.loading import find_config
 from tests.support import BIN, ROOT, free_port, shell
 

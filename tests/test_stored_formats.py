@@ -9,7 +9,7 @@ import torch
 import normlab
 from normlab.cli import main
 from normlab.data.shards import Prepared
-from normlab.training.run_folder import RunFolder
+from normlab.runs.folder import RunFolder
 from tests.support import ROOT, column, start_ranks, wait_for
 
 

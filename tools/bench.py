@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from normlab.configs.command import Parser, between, listing, run_command
-from normlab.configs.errors import suggest
+from normlab.common.command import Parser, between, listing, run_command
+from normlab.common.errors import suggest
 
 FORMAT_VERSION = 1
 PARTS = ("transformers", "placement", "norm", "zero", "monitor")
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             load_config(args.config or DEFAULT_CONFIG, [*args.overrides, f"out_dir={scratch}/a"]), 1
         ).config
 
-        from normlab.tools.benchmarking.comparisons import benchmark
+        from normlab.perf.bench.comparisons import benchmark
 
         result = benchmark(config, args.only, args.seconds, Path(scratch))
     print(json.dumps({"format_version": FORMAT_VERSION, **result.as_json()}) if args.json else result.as_text())

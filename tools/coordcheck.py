@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from normlab.configs.command import Parser, listing, positive, run_command
+from normlab.common.command import Parser, listing, positive, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("give two sizes or more")
 
     from normlab.configs.loading import load_config
-    from normlab.tools.forecasting.coordinate_check import run_coordinate_check
+    from normlab.studies.forecast.coordinate_check import run_coordinate_check
 
     config = load_config(args.config, args.overrides)
     axis = "n_layer" if args.depths else "d_model"
@@ -30,9 +30,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(run_coordinate_check(config, axis, values, args.steps, args.out))
     return 0
 
-
-# Released names
-FORMAT_VERSION = 1
 
 if __name__ == "__main__":
     sys.exit(run_command(main))

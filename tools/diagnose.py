@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from normlab.configs.command import Parser, between, run_command
+from normlab.common.command import Parser, between, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logs = [log for path in args.logs for log in read_logs(path, args.loss_key, args.encoding)]
     diagnoses = [diagnosis.diagnose(log, args.unigram_loss, args.bigram_loss) for log in logs]
     if out:
-        from normlab.tools.reporting.loss_plot import draw_loss
+        from normlab.diagnostics.loss_plot import draw_loss
 
         diagnoses = diagnosis.save(diagnoses, out, draw_loss)
     if args.json:

@@ -4,8 +4,8 @@ import json
 import sys
 from collections.abc import Sequence
 
-from normlab.configs.command import Parser, positive, run_command
-from normlab.configs.errors import InputError
+from normlab.common.command import Parser, positive, run_command
+from normlab.common.errors import InputError
 
 FORMAT_VERSION = 1
 DEFAULT_MAX_CONTEXT = 8192
@@ -20,10 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_json()
     args = parser.parse_args(argv)
 
+    from normlab.common.storage import strict
     from normlab.configs.loading import data_config
-    from normlab.configs.storage import strict
-    from normlab.tools.evaluating.texts import open_chunks
-    from normlab.tools.exporting.finding import find_model
+    from normlab.evaluation.texts import open_chunks
+    from normlab.hf.finding import find_model
 
     source = find_model(args.model)
     data = data_config(args.data, vars(args))
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise InputError(f"The model's context is {source.config.seq_len}. Lower --seq-len.")
     chunks = open_chunks(data, source.tokenizer)
 
-    from normlab.tools.evaluating.scoring import score
+    from normlab.evaluation.scoring import score
 
     result = score(source, chunks, seq_len)
     if args.json:

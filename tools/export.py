@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from normlab.configs.command import Parser, between, run_command
-from normlab.configs.errors import InputError
+from normlab.common.command import Parser, between, run_command
+from normlab.common.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,10 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--overwrite", action="store_true", help="replace another export in --out; your files stay")
     args = parser.parse_args(argv)
 
-    from normlab.configs.storage import read_json
-    from normlab.tools.exporting.finding import find_model
-    from normlab.tools.exporting.publishing import check_destination, holds_an_export, remove_drafts
-    from normlab.training.hub_models import EXPORT_FILE, EXPORT_VERSION, HubFolder
+    from normlab.common.storage import read_json
+    from normlab.hf.export.publishing import check_destination, holds_an_export, remove_drafts
+    from normlab.hf.finding import find_model
+    from normlab.hf.hub_models import EXPORT_FILE, EXPORT_VERSION, HubFolder
 
     out = args.out
     check_destination(out)
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{out} holds this export already.")
         return 0
 
-    from normlab.tools.exporting.folder import Options, export
+    from normlab.hf.export.folder import Options, export
 
     print(f"Exported to {out} {export(source, out, Options(**options))}")
     return 0

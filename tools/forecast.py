@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from normlab.configs.command import Parser, run_command
-from normlab.configs.errors import InputError
+from normlab.common.command import Parser, run_command
+from normlab.common.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not Path(path).expanduser().is_dir():
             raise InputError(f"There is no run in {path}. Give a run's out_dir, a sweep, or a folder of runs.")
 
-    from normlab.tools.forecasting.forecasts import run_forecast
+    from normlab.studies.forecast.forecasts import run_forecast
 
     print(run_forecast(sweeps, target, args.out, args.outcome))
     return 0

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from normlab.configs.command import Parser, between, run_command
+from normlab.common.command import Parser, between, run_command
 
 MAX_GPUS = 1_000_000
 FORMAT_VERSION = 1
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_intermixed_args(argv)
 
     from normlab.configs.loading import load_config
-    from normlab.tools.planning.plans import plan_run
+    from normlab.perf.plan.plans import plan_run
 
     plan = plan_run(load_config(args.config, args.overrides), args.gpu, args.gpus, args.mfu)
     print(json.dumps({"format_version": FORMAT_VERSION, **plan.as_json()}) if args.json else plan.as_text())

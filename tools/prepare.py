@@ -4,8 +4,8 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from normlab.configs.command import Parser, run_command
-from normlab.configs.errors import InputError
+from normlab.common.command import Parser, run_command
+from normlab.common.errors import InputError
 
 log = logging.getLogger("normlab.tools.prepare")
 
@@ -21,9 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_reading()
     args = parser.parse_intermixed_args(argv)
 
+    from normlab.common.locking import LOCK_FILE, sole_writer
+    from normlab.common.ownership import LIST_FILE
     from normlab.configs.loading import data_config
-    from normlab.configs.locking import LOCK_FILE, sole_writer
-    from normlab.configs.ownership import LIST_FILE
     from normlab.data import shards
     from normlab.data.corpus import is_prepared
     from normlab.data.prepare import Source, prepare

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from normlab.configs.command import Parser, between, listing, positive, run_command
+from normlab.common.command import Parser, between, listing, positive, run_command
 
 MAX_SEED = 2**63 - 1
 
@@ -21,8 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_intermixed_args(argv)
 
     from normlab.configs.loading import load_config
-    from normlab.tools.exporting.finding import find_model
-    from normlab.tools.probe_runs import fresh_configs, run_probe, trained_config
+    from normlab.hf.finding import find_model
+    from normlab.studies.probe_runs import fresh_configs, run_probe, trained_config
 
     base = load_config(args.config, args.overrides)
     if name := args.model or base.train.weights_from:
@@ -41,11 +41,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(run_probe(configs, source, args.out))
     return 0
 
-
-# Released names
-FORMAT_VERSION = 1
-TRAINED_CONTEXT = 256
-TRAINED_BATCH_SIZE = 4
 
 if __name__ == "__main__":
     sys.exit(run_command(main))

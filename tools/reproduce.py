@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from normlab.configs.command import Parser, run_command
+from normlab.common.command import Parser, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,15 +13,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_out()
     args = parser.parse_intermixed_args(argv)
 
-    from normlab.tools.reproducing.results import check_claims
+    from normlab.studies.reproduce.results import check_claims
 
     for text in check_claims(args.names, args.data, args.out):
         print(text, flush=True)
     return 0
 
-
-# Released names
-FORMAT_VERSION = 1
 
 if __name__ == "__main__":
     sys.exit(run_command(main))

@@ -4,7 +4,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from normlab.configs.command import Parser, between, run_command, say
+from normlab.common.command import Parser, between, run_command, say
 
 EXIT_CRASHED = 1  # as a run that crashes exits
 MAX_JOBS = 10_000
@@ -23,10 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_intermixed_args(argv)
 
     from normlab.configs.study import load_study
-    from normlab.tools.reporting.folders import BEST_FILE, SCRIPT_FILE, check_report_folder, check_sweep_folder
-    from normlab.tools.sweeping.estimate import describe_dry_run
-    from normlab.tools.sweeping.slurm import write_job_array
-    from normlab.tools.sweeping.sweep_folder import every_run_crashed, run_sweep
+    from normlab.runs.sweep_files import BEST_FILE, SCRIPT_FILE, check_report_folder, check_sweep_folder
+    from normlab.studies.sweep.estimate import describe_dry_run
+    from normlab.studies.sweep.slurm import write_job_array
+    from normlab.studies.sweep.sweep_folder import every_run_crashed, run_sweep
 
     study = load_study(args.config, args.overrides)
     check_sweep_folder(args.out, BEST_FILE)
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     configs = [] if args.slurm else run_sweep(study, args.out, args.jobs)
 
-    from normlab.tools.reporting.report import write_report
+    from normlab.studies.report.report import write_report
 
     print(write_report([args.out], args.out))
     if every_run_crashed(configs):

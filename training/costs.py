@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 
 from normlab.configs.schema import ModelConfig
-from normlab.model.decoder import Decoder
-from normlab.training.optimizers import is_block_matrix
+from normlab.model.init import describe_parameters
 
 
 class Gpu(NamedTuple):
@@ -37,16 +36,14 @@ def gpu_named(device_name: str) -> str | None:
 
 
 def parameter_shapes(config: ModelConfig, vocab_size: int) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        return {name: parameter.shape for name, parameter in Decoder(config, vocab_size).named_parameters()}
+    return {name: torch.Size(parameter.shape) for name, parameter in describe_parameters(config, vocab_size).items()}
 
 
 def count_parameters(config: ModelConfig, vocab_size: int) -> int:
-    return sum(shape.numel() for shape in parameter_shapes(config, vocab_size).values())
+    return sum(parameter.size for parameter in describe_parameters(config, vocab_size).values())
 
 
 def flops_per_token(config: ModelConfig, vocab_size: int) -> int:
     """Of the matrix products, forward and backward. Attention counts in full, as in PaLM's and nanoGPT's MFU."""
-    shapes = parameter_shapes(config, vocab_size)
-    matrices = sum(shape.numel() for name, shape in shapes.items() if is_block_matrix(name, shape))
+    matrices = sum(each.size for each in describe_parameters(config, vocab_size).values() if each.role == "matrix")
     return 6 * (matrices + vocab_size * config.d_model) + 12 * config.n_layer * config.d_model * config.seq_len

@@ -22,7 +22,9 @@ def score_logits(
     """The summed cross-entropy, and the sum that is minimised. The padding of the vocabulary is cut off here."""
     logits = soft_capped(logits[:, :vocab_size].float(), softcap)
     cross_entropy = F.cross_entropy(logits, targets, ignore_index=PADDING, reduction="sum")
-    return cross_entropy, cross_entropy + z_loss * logits.logsumexp(-1).square().sum() if z_loss else cross_entropy
+    if not z_loss:
+        return cross_entropy, cross_entropy
+    return cross_entropy, cross_entropy + z_loss * logits.logsumexp(-1).square().sum()
 
 
 class HeadLoss(torch.autograd.Function):
@@ -32,8 +34,8 @@ class HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, score: Score, dtype: torch.dtype, learns: bool
     ) -> tuple[Tensor, Tensor]:
-        vocab_size, narrow = len(weight), dtype != weight.dtype
-        matrix = F.pad(weight.to(dtype), (0, 0, 0, -vocab_size % VOCAB_MULTIPLE)) if narrow else weight
+        vocab_size, is_half_precision = len(weight), dtype != weight.dtype
+        matrix = F.pad(weight.to(dtype), (0, 0, 0, -vocab_size % VOCAB_MULTIPLE)) if is_half_precision else weight
         size = max(LOGITS_AT_ONCE[x.device.type] // len(matrix), 1)
         cross_entropy, objective = x.new_zeros(()), x.new_zeros(())
         ctx.grads = (torch.empty_like(x), torch.zeros_like(weight)) if learns else None
@@ -46,7 +48,7 @@ class HeadLoss(torch.autograd.Function):
             if ctx.grads:
                 (grad,) = torch.autograd.grad(losses[1], logits)
                 ctx.grads[0][start : start + size] = grad @ matrix
-                if narrow:
+                if is_half_precision:
                     ctx.grads[1].add_((grad.t() @ chunk)[:vocab_size])
                 else:
                     ctx.grads[1].addmm_(grad.t(), chunk)

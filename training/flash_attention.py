@@ -1,15 +1,15 @@
 """The flash-attn package in place of SDPA."""
 
 import importlib.util
-from typing import Any
 
 from torch import Tensor
 
-from normlab.configs.errors import InputError
+from normlab.common.devices import is_native
+from normlab.common.errors import InputError
 from normlab.configs.schema import RunConfig
-from normlab.model.attention import CausalMix, Scope
+from normlab.model.attention import Attention, CausalMix, Scope
 from normlab.model.decoder import Decoder
-from normlab.training.hardware import Setup, is_native
+from normlab.training.hardware import Setup
 
 
 class FlashMix(CausalMix):
@@ -18,11 +18,13 @@ class FlashMix(CausalMix):
             return super().forward(q, k, v, scope)
         from flash_attn import flash_attn_func, flash_attn_varlen_func
 
-        (batch, _, time, _), dropout = q.shape, self.dropout if self.training else 0.0
+        batch, _, time, _ = q.shape
+        dropout = self.dropout if self.training else 0.0
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))  # it wants (batch, time, heads, head_dim)
         if scope.documents is None:
             return flash_attn_func(q, k, v, dropout, causal=True).transpose(1, 2)
-        q, k, v, starts = *(each.flatten(0, 1) for each in (q, k, v)), scope.documents.starts
+        q, k, v = (each.flatten(0, 1) for each in (q, k, v))
+        starts = scope.documents.starts
         mixed = flash_attn_varlen_func(q, k, v, starts, starts, time, time, dropout, causal=True)
         return mixed.unflatten(0, (batch, time)).transpose(1, 2)
 
@@ -37,6 +39,7 @@ def use_flash_attn_if_wanted(model: Decoder, config: RunConfig, setup: Setup) ->
     missing = next((need for need, is_met in needs.items() if not is_met), None)
     if missing and config.train.flash_attn is True:
         raise InputError(f"train.flash_attn needs {missing}. Or set it to auto, which falls back to SDPA.")
-    block: Any
-    for block in model.blocks if config.train.flash_attn and not missing else ():
-        block.attention.branch.mix = FlashMix(config.model.attention_drop_rate)
+    if config.train.flash_attn and not missing:
+        for module in model.modules():
+            if isinstance(module, Attention):
+                module.mix = FlashMix(config.model.attention_drop_rate)

@@ -1,9 +1,7 @@
 """The ranks of a job, and the few exchanges that normlab makes between them."""
 
-import os
 import re
 import socket
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normlab.configs.errors import Interruption
-from normlab.training.hardware import pick_device
+from normlab.common.devices import pick_device
+from normlab.common.errors import Interruption
 from normlab.training.launch import Launch
+from normlab.training.zero.distributed import init_deepspeed
 
 
 @dataclass(frozen=True)
@@ -29,14 +28,9 @@ class Group:
     def joined(cls, launch: Launch) -> Iterator["Group"]:
         launch.export()
         device = pick_device(launch.local_rank)
-        os.environ.setdefault("DS_ACCELERATOR", device.type)
-        import deepspeed
-
-        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # names that DeepSpeed still uses
-        # DeepSpeed would probe every op, only to build a shared-memory extension: 40 s and a C++ compiler, for nothing.
-        deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         if not dist.is_initialized():
-            backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            device_id = device if device.type == "cuda" else None
             # A lone rank needs no port, so any number of them can run side by side.
             store: dist.Store | None = dist.HashStore() if launch.world_size == 1 else None
             if launch.meeting_file:
@@ -44,7 +38,7 @@ class Group:
             dist.init_process_group(
                 backend, rank=launch.rank, world_size=launch.world_size, store=store, device_id=device_id
             )
-        deepspeed.init_distributed(verbose=False)
+        init_deepspeed(device)
         try:
             yield cls(launch.rank, launch.world_size, device)
         except RuntimeError as error:

@@ -1,19 +1,19 @@
 """What `auto` means on the hardware at hand."""
 
 import logging
-import os
 from dataclasses import dataclass
 
 import psutil
 import torch
 
-from normlab.configs.cores import requested_threads, usable_cores
-from normlab.configs.errors import InputError
+from normlab.common.cores import requested_threads, usable_cores
+from normlab.common.devices import is_native
+from normlab.common.errors import InputError
+from normlab.common.memory import keep_freed_memory
 from normlab.configs.schema import RunConfig
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU_BF16_MIN_WIDTH = 256  # in narrower models the matrix products are too small a part to repay the casts
 
 
@@ -24,25 +24,6 @@ class Setup:
     zero_stage: int
     compile: bool
     threads: int
-
-
-def pick_device(local_rank: int) -> torch.device:
-    if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
-        return torch.device("cpu")
-    if local_rank >= torch.cuda.device_count():
-        raise InputError(f"Local rank {local_rank} has no GPU: {torch.cuda.device_count()} are visible. Start fewer.")
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
-
-
-def is_native(precision: str, device: torch.device) -> bool:
-    """Asks the hardware. DeepSpeed claims bf16 on every CPU, where it can be 40 times slower than fp32."""
-    if precision == "fp32":
-        return True
-    if device.type == "cuda":
-        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
-    features = torch.cpu.get_capabilities()
-    return any(features.get(name) for name in (precision, f"avx512_{precision}", f"amx_{precision}"))
 
 
 def choose_precision(config: RunConfig, device: torch.device) -> str:
@@ -57,7 +38,9 @@ def choose_precision(config: RunConfig, device: torch.device) -> str:
 
 
 def choose_setup(config: RunConfig, device: torch.device, params: int, world_size: int, host_ranks: int) -> Setup:
-    train, on_gpu, precision = config.train, device.type == "cuda", choose_precision(config, device)
+    train = config.train
+    on_gpu = device.type == "cuda"
+    precision = choose_precision(config, device)
     memory = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total // host_ranks
     stage = config.requested_stage
     if stage is None:
@@ -80,6 +63,16 @@ def choose_setup(config: RunConfig, device: torch.device, params: int, world_siz
     else:  # ranks that each take every core run over ten times slower
         threads = max(min(usable_cores() // host_ranks, torch.get_num_threads()), 1)
     return Setup(device, precision, stage, compiled, threads)
+
+
+def apply_setup(config: RunConfig, setup: Setup, micro_batch_size: int) -> None:
+    """The settings that are the whole process's."""
+    torch.set_num_threads(setup.threads)
+    if setup.device.type == "cuda":
+        torch.set_float32_matmul_precision("high" if config.train.tf32 else "highest")
+    else:
+        model = config.model
+        keep_freed_memory(4 * micro_batch_size * model.seq_len * model.d_model * model.n_layer)
 
 
 def state_bytes(params: int, stage: int, world_size: int) -> float:

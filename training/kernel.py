@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
+from normlab.common import torch_internals
 from normlab.configs.schema import ModelConfig
 from normlab.training.hardware import Setup
 
@@ -27,21 +27,21 @@ class KernelWatch:
     """Reads the kernel off the operators of a real forward pass, since SDPA falls back without a word."""
 
     def __init__(self, model: ModelConfig, setup: Setup) -> None:
-        self.model, self.setup = model, setup
+        self.model = model
+        self.setup = setup
         self.name: str | None = None
         self._compiling = setup.compile  # the first pass of a compiled model is mostly the compiler's operators
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around every forward pass; it records one."""
-        if self.name or self._compiling or torch.autograd._profiler_enabled():  # only one profiler can run
+        if self.name or self._compiling or torch_internals.is_profiling():  # only one profiler can run
             self._compiling = False
             yield
             return
-        with torch.autograd.profiler.profile(use_kineto=False) as profile:
+        with torch_internals.recording_operators() as operators:
             yield
-        results: Any = profile.kineto_results  # its function_events take half a second to build
-        ran = {event.name() for event in results.events()}
+        ran = operators()
         self.name = next((kernel for operator, kernel in _KERNELS.items() if operator in ran), "math")
         if self.name.startswith("flash"):
             log.info(f"Attention kernel: {self.name}")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from normlab.configs.errors import EXIT_BAD_INPUT, InputError
+from normlab.common.errors import EXIT_BAD_INPUT, InputError
 
 _TIME_TO_SPEAK_S = 5
 

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from normlab.common import torch_internals
 from normlab.model.attention import Documents, Scope
 from normlab.model.decoder import Decoder
+from normlab.runs.fingerprint import masked_scope
 from normlab.training.cross_entropy import HeadLoss, Score, score_logits
-from normlab.training.fingerprint import masked_scope
 
 
 class Objective(nn.Module):
@@ -25,7 +26,7 @@ class Objective(nn.Module):
             return Scope()
         documents = Documents(*(each.to(device, non_blocking=True) for each in Documents.of(tokens, self.end_id)))
         if device.type == "cuda" and self.dtype != torch.float32 and not self.model.config.attention_drop_rate:
-            torch._dynamo.maybe_mark_dynamic(documents.starts, 0)
+            torch_internals.mark_length_dynamic(documents.starts)
             return Scope(documents=documents)
         return Scope(mask=documents.mask(), documents=documents)
 

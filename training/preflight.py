@@ -5,18 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from normlab.common.errors import InputError
 from normlab.configs import deepspeed_section
-from normlab.configs.errors import InputError
 from normlab.configs.loading import flatten
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import DataConfig, ModelConfig, RunConfig
 from normlab.data.batches import Batches
 from normlab.data.corpus import Corpus, open_corpus
 from normlab.data.tokenizer_files import given_tokenizer
-from normlab.training.pretrained import with_pretrained_shape
-from normlab.training.run_folder import RunFolder
-from normlab.training.schedules import learning_rate
-from normlab.training.stored_tensors import find_checkpoint
+from normlab.hf.pretrained import with_pretrained_shape
+from normlab.runs.folder import RunFolder
+from normlab.runs.stored_tensors import find_checkpoint
+from normlab.training.optim.schedules import learning_rate
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from normlab.configs.schema import RunConfig
-from normlab.training.history import History
-from normlab.training.verdict import BLOWN_UP, LEARNED, MIN_STALL_STEPS
+from normlab.diagnostics.first_rule import BLOWN_UP, LEARNED, MIN_STALL_STEPS
+from normlab.runs.history import History
 
 RECENT_STEPS = 50
 CUT_OFF = 1e-6  # the first block's gradient over the last block's

@@ -9,36 +9,42 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from normlab.configs.command import NO_ROOM, progress_bar
-from normlab.configs.errors import InputError, Interruption
-from normlab.configs.storage import Json, atomic_file, strict, sync
-from normlab.training import post_mortem, verdict
-from normlab.training.board import Board
-from normlab.training.history import History
-from normlab.training.memory import peak_memory_mb
+from normlab.common.command import NO_ROOM, progress_bar
+from normlab.common.errors import InputError, Interruption
+from normlab.common.memory import peak_memory_mb
+from normlab.common.storage import Json, atomic_file, strict, sync
+from normlab.diagnostics import outcome
+from normlab.hf.pretrained import tokenizer_to_keep
+from normlab.runs.board import Board
+from normlab.runs.folder import RunFolder
+from normlab.runs.history import History
+from normlab.runs.provenance import record_start
+from normlab.runs.records import MetricsRow, Summary
 from normlab.training.preflight import Job
-from normlab.training.pretrained import tokenizer_to_keep
-from normlab.training.provenance import record_start
-from normlab.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
-class Past(NamedTuple):
+class EarlierSteps(NamedTuple):
     """The steps that are taken already, and the run whose record has them."""
 
     folder: RunFolder
     steps: int
 
-    def rows(self) -> Iterator[Json]:
+    def rows(self) -> Iterator[MetricsRow]:
         return itertools.islice(self.folder.metrics(), self.steps)
 
 
 class Recorder:
-    def __init__(self, job: Job, writes: bool, facts: Json, past: Past) -> None:
-        self.job, self.folder, self.writes, self.facts = job, job.folder, writes, facts
-        self.history = History(facts["unigram_loss"])
-        self.train_s, self.val_loss = 0.0, None
+    def __init__(self, job: Job, writes: bool, facts: Json, past: EarlierSteps) -> None:
+        self.job = job
+        self.folder = job.folder
+        self.writes = writes
+        self.facts = facts
+        self.history = History(facts["unigram_loss"], bigram_loss=facts.get("bigram_loss"))
+        self.train_s = 0.0
+        self.val_loss: float | None = None
+        self._tracker = outcome.TroubleTracker()
         for row in past.rows():
             if row["step"] == len(self.history) + 1:
                 self._note(row)
@@ -48,10 +54,11 @@ class Recorder:
         if writes:
             self._open(past)
 
-    def _open(self, past: Past) -> None:
-        folder, config = self.folder, self.job.config
-        record_start(folder, self.facts, past.steps)  # before the summary, so that a refusal leaves a verdict as it is
-        if not past.steps:
+    def _open(self, earlier: EarlierSteps) -> None:
+        folder = self.folder
+        config = self.job.config
+        record_start(folder, self.facts, earlier.steps)  # first, so that its refusal leaves a verdict as it is
+        if not earlier.steps:
             self._keep_abandoned_metrics()
         self.summarise("running")
         folder.write_config(config)
@@ -60,15 +67,15 @@ class Recorder:
             files = {f"tokenizer/{path.name}": path.read_bytes() for path in Path(scratch).iterdir()}
         for name, content in files.items():
             folder.output.write(name, content)
-        if not past.steps:
+        if not earlier.steps:
             folder.output.remove("tokenizer/*", keep=files)
-        self.board = Board(folder.tensorboard_path, config, past.steps, folder.output)
+        self.board = Board(folder.tensorboard_path, config, earlier.steps, folder.output)
         folder.output.claim(folder.metrics_path.name)
         with atomic_file(folder.metrics_path) as self.metrics:
-            for row in past.rows():
+            for row in earlier.rows():
                 self._write(row)
         self.metrics = folder.metrics_path.open("ab")
-        self.bar = progress_bar(folder.path.name, total=config.train.steps, initial=past.steps, unit="step")
+        self.bar = progress_bar(folder.path.name, total=config.train.steps, initial=earlier.steps, unit="step")
 
     def _keep_abandoned_metrics(self) -> None:
         """A run that starts again, since it has no checkpoint, may not repeat what it did."""
@@ -106,26 +113,26 @@ class Recorder:
             self.board.flush()
             self.summarise("running")
 
-    def finish(self, gave_up: bool) -> Json:
+    def troubles(self) -> list[int]:
+        return self._tracker.troubles(self.history)
+
+    def finish(self, gave_up: bool) -> Summary:
         config = self.job.config
         if gave_up:
             self.val_loss = None
             self.flush()
-        name, reason = verdict.judge(self.history, self.val_loss, config.schedule.warmup_steps)
-        findings = None
-        if name not in ("stable", None):
-            checkpoints = self.folder.checkpoint_steps()
-            findings = post_mortem.examine(self.history, str(name), config, self.facts["precision"], checkpoints)
+        findings = outcome.conclude(self.history, self.folder, config, self.val_loss, gave_up, self.facts["precision"])
         status = "finished" if gave_up or len(self.history) == config.train.steps else "pruned"
-        return self.summarise(status, verdict=name, verdict_reason=reason, post_mortem=findings)
+        return self.summarise(status, **findings)
 
-    def summarise(self, status: str, **outcome: object) -> Json:
-        steps, config = len(self.history), self.job.config
+    def summarise(self, status: str, **fields: object) -> Summary:
+        steps = len(self.history)
+        config = self.job.config
         summary = {
             "status": status,
             "verdict": None,
             "verdict_reason": None,
-            "verdict_rule": verdict.RULE_VERSION,
+            "verdict_rule": outcome.RULE_VERSION,
             "steps": steps,
             "val_loss": self.val_loss,
             "initial_loss": float(self.history.losses[0]) if steps else None,
@@ -134,11 +141,11 @@ class Recorder:
             "tokens_per_s": steps * config.train.batch_size * config.model.seq_len / self.train_s if steps else None,
             "peak_memory_mb": peak_memory_mb(),
             **self.facts,
-            **outcome,
+            **fields,
         }
         if self.writes:
             self.folder.write_summary(summary)
-        return strict(summary)
+        return Summary(strict(summary))
 
     def __enter__(self) -> Self:
         return self

@@ -4,12 +4,12 @@ import logging
 from contextlib import nullcontext
 from importlib import import_module
 
-from normlab.configs.errors import EXIT_DIVERGED, EXIT_RESUMABLE
-from normlab.configs.locking import sole_writer
+from normlab.common.errors import EXIT_DIVERGED, EXIT_RESUMABLE
+from normlab.common.locking import sole_writer
+from normlab.common.storage import Json
 from normlab.configs.schema import RunConfig
-from normlab.configs.storage import Json
+from normlab.diagnostics.post_mortem import describe
 from normlab.training.launch import Launch
-from normlab.training.post_mortem import describe
 from normlab.training.preflight import check_folder, preflight
 from normlab.training.stopping import StopRequest, end_with_the_launcher
 
@@ -28,9 +28,9 @@ def run(config: RunConfig, launch: Launch, stop: StopRequest | None = None) -> i
     else:
         with sole_writer(job.folder.path) if launch.rank == 0 else nullcontext():
             check_folder(job.folder, job.config, job.corpus)  # another job may have had the folder meanwhile
+            from normlab.common.memory import explaining_exhaustion
             from normlab.training.group import Group
             from normlab.training.loop import train
-            from normlab.training.memory import explaining_exhaustion
 
             is_recomputing = job.config.train.activation_checkpointing
             with Group.joined(launch) as group, explaining_exhaustion(job.micro_batch_size, is_recomputing):

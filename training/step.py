@@ -2,129 +2,95 @@
 
 import logging
 import math
-import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from normlab.configs.storage import Json
-from normlab.data.batches import mean_unigram_loss
-from normlab.model.init import derive_seed
-from normlab.training.engine import Engine
-from normlab.training.guard import Guard
+from normlab.runs.records import MetricsRow
+from normlab.training import hooks
 from normlab.training.kernel import KernelWatch
-from normlab.training.monitor import Monitor
-from normlab.training.parameter_measures import ParameterMeasures
+from normlab.training.loader import Batch, BatchLoader
+from normlab.training.monitoring import StepMonitor, seed_dropout
+from normlab.training.optim.clipping import clip_factor
+from normlab.training.optim.schedules import learning_rate
 from normlab.training.preflight import Job
-from normlab.training.schedules import learning_rate
+from normlab.training.state import TrainState
 from normlab.training.stopping import StopRequest
 
 log = logging.getLogger(__name__)
 
 
-class Stepper:
-    def __init__(self, job: Job, engine: Engine, guard: Guard, stop: StopRequest) -> None:
-        self.config, self.batches, self.engine, self.guard = job.config, job.batches, engine, guard
-        self.unigram_losses = job.corpus.unigram_losses()
-        self.monitor = Monitor(engine.model, engine.group)
-        self.measures = ParameterMeasures({s.name: s.shape for s in engine.shards}, job.config.model.n_layer)
-        self.kernel = KernelWatch(job.config.model, engine.setup)
-        self.stop, self.must_stop = stop, False
-        self._loader = ThreadPoolExecutor(1)
-        self._loading: dict[int, Future] = {}
-        self.restart_clock()
+@dataclass(frozen=True)
+class Totals:
+    """Over the global batch, and the same on every rank."""
 
-    def restart_clock(self) -> None:
-        """A step is timed from the end of the one before, so that logging counts; evaluating and saving do not."""
-        self._clock = time.perf_counter()
+    loss: float
+    unigram_loss: float
+    grad_squares: np.ndarray  # each parameter's sum of squares, without the loss scale
+    must_stop: bool  # some rank was asked to
 
-    def take(self, step: int) -> Json:
-        config, engine, guard, group = self.config, self.engine, self.guard, self.engine.group
-        watched = self._is_monitored(step) and not engine.setup.compile  # hooks cannot see into a compiled block
-        self._seed_dropout(step)
+    @property
+    def grad_norm(self) -> float:
+        return math.sqrt(self.grad_squares.sum())
 
-        micro_batches, unigram_loss = self._batch(step)
-        means = torch.tensor([0.0, unigram_loss, self.stop.is_due()], dtype=torch.float64)
-        means = means.to(group.device, non_blocking=True)
-        for first_row, micro_batch in micro_batches.items():
-            with self.monitor.watching(first_row) if watched else nullcontext(), self.kernel.watching():
-                cross_entropy, objective = engine.forward(micro_batch, is_last=first_row == max(micro_batches))
-            engine.backward(objective * guard.loss_scale)
-            means[0] += cross_entropy / len(micro_batches)
 
-        # The step's one exchange and one host sync. From here on, every rank has the same numbers.
-        totals = group.sum(torch.cat([means / group.world_size, engine.local_grad_squares()])).cpu().numpy()
-        (loss, unigram_loss, stops), grad_squares = totals[:3].tolist(), totals[3:] / guard.loss_scale**2
-        self.must_stop = stops > 0
-        grad_norm, lr = math.sqrt(grad_squares.sum()), learning_rate(config, step)
-        row: Json = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, "batch_unigram_loss": unigram_loss}
-        if guard.fp16_scale:
-            row["loss_scale"] = guard.loss_scale
-        skipped = guard.reason_to_skip(step, loss, grad_norm, config.optim.skip_spikes)
-        if skipped:
-            row["skipped"] = skipped
-            log.warning(f"Step {step} was skipped ({skipped}): loss {loss:.4g}, gradient norm {grad_norm:.4g}.")
-        grad_factor = None if skipped else guard.grad_factor(grad_norm, config.optim.clip)
-        guard.count(skipped)
+class Trainer:
+    def __init__(self, job: Job, state: TrainState, stop: StopRequest) -> None:
+        self.config = job.config
+        self.state = state
+        self.stop = stop
+        self.must_stop = False
+        self.loader = BatchLoader(job, state.engine.group)
+        self.monitor = StepMonitor(state)
+        self.kernel = KernelWatch(job.config.model, state.engine.setup)
 
-        if self._is_monitored(step):  # asked again, for this very step may have raised an alarm
-            if not watched:
-                self._replay_under_the_monitor(step, micro_batches)
-            row |= self.measures.of_gradients(grad_squares) | self.monitor.read()
-            row |= self.measures.of_weights(*self._measured_update(lr, grad_factor))
-        else:
-            engine.step(lr, grad_factor)
-        started = self._clock
-        self.restart_clock()
-        return row | {"step_s": self._clock - started}
+    def step(self, step: int) -> MetricsRow:
+        config = self.config
+        state = self.state
+        batch = self.loader.batch(step)
+        totals = self._compute_gradients(step, batch)
+        self.must_stop = totals.must_stop
 
-    def _batch(self, step: int) -> tuple[dict[int, Tensor], float]:
-        """The next step's is read from the disk while this one runs."""
-        mine = self._loading.pop(step, None) or self._loader.submit(self._load, step)
-        batch = mine.result()
-        self._loading[step + 1] = self._loader.submit(self._load, step + 1)
-        return batch
+        loss = totals.loss
+        grad_norm = totals.grad_norm
+        lr = learning_rate(config, step)
+        row = MetricsRow(step=step, loss=loss, lr=lr, grad_norm=grad_norm, batch_unigram_loss=totals.unigram_loss)
+        row["tokens"] = step * config.train.batch_size * config.model.seq_len
+        if state.scaler.fp16_scale:
+            row["loss_scale"] = state.scaler.scale
 
-    def _load(self, step: int) -> tuple[dict[int, Tensor], float]:
-        """This rank's micro-batches by their first row in the global batch, and their unigram loss."""
-        engine, rank = self.engine, self.engine.group.rank
-        if engine.group.device.type == "cuda":
-            torch.cuda.set_device(engine.group.device)  # a thread starts on GPU 0, and would pin through it
-        rows = self.batches.rows(step, rank, engine.group.world_size)
-        first_rows = range(rank * len(rows), (rank + 1) * len(rows), engine.micro_batch_size)
-        micro_batches = dict(zip(first_rows, engine.micro_batches(rows), strict=True))
-        return micro_batches, mean_unigram_loss(rows, self.unigram_losses)
+        skipped = state.step_filter.reason_to_skip(step, loss, grad_norm, state.scaler.scale, config.optim.skip_spikes)
+        with self.monitor.measuring(row, batch, totals.grad_squares):
+            if skipped:
+                row["skipped"] = skipped
+                log.warning(f"Step {step} was skipped ({skipped}): loss {loss:.4g}, gradient norm {grad_norm:.4g}.")
+            else:
+                state.engine.scale_gradients(clip_factor(grad_norm, config.optim.clip) / state.scaler.scale)
+                state.optimizer.step(lr)
+            state.engine.finish_step()
+        state.scaler.update(skipped)
+        return row
 
-    def _is_monitored(self, step: int) -> bool:
-        """A collapse can be over in ten steps, so the start and the steps after an alarm are all looked at."""
-        monitor = self.config.monitor
-        if not monitor.every:
-            return False
-        after_alarm = step - self.guard.last_alarm <= monitor.first_steps  # the start counts as an alarm at step 0
-        return after_alarm or step % monitor.every == 0 or step == self.config.train.steps
+    def _compute_gradients(self, step: int, batch: Batch) -> Totals:
+        engine = self.state.engine
+        group = engine.group
+        scale = self.state.scaler.scale
+        seed_dropout(self.config, step, group.rank)
+        known = torch.tensor([batch.unigram_loss, self.stop.is_due()], dtype=torch.float64)
+        known = known.to(group.device, non_blocking=True)
+        loss = torch.zeros(1, dtype=torch.float64, device=group.device)
+        last_row = max(batch.micro_batches)
+        for first_row, micro_batch in batch.micro_batches.items():
+            with self.monitor.watching(step, first_row), self.kernel.watching():
+                cross_entropy, objective = engine.forward(micro_batch, is_last=first_row == last_row)
+            for hook in hooks.BEFORE_BACKWARD:
+                objective = hook(objective)
+            engine.backward(objective * scale)
+            loss += cross_entropy / len(batch.micro_batches)
 
-    def _seed_dropout(self, step: int) -> None:
-        """By the step, so that no random state needs saving."""
-        if self.config.model.dropout or self.config.model.attention_drop_rate:
-            torch.manual_seed(derive_seed(self.config.train.seed, step, self.engine.group.rank))
-
-    def _replay_under_the_monitor(self, step: int, micro_batches: dict[int, Tensor]) -> None:
-        """With the dropout that an eager step has."""
-        self._seed_dropout(step)
-        with self.engine.inference(eager=True):
-            self.engine.model.train()
-            for first_row, micro_batch in micro_batches.items():
-                with self.monitor.watching(first_row):
-                    self.engine.deepspeed(micro_batch)
-
-    def _measured_update(self, lr: float, grad_factor: float | None) -> np.ndarray:
-        """Take the step, and return each parameter's sum of squares before it, and that of its change."""
-        engine = self.engine
-        before = {shard.name: shard.within(shard.master).clone() for shard in engine.shards if shard.counts}
-        engine.step(lr, grad_factor)
-        weights = engine.local_squares(lambda shard: before[shard.name])
-        updates = engine.local_squares(lambda shard: before[shard.name].sub_(shard.within(shard.master)))
-        return engine.group.sum(torch.stack([weights, updates])).cpu().numpy()
+        # The step's one exchange and one host sync.
+        means = torch.cat([loss, known]) / group.world_size
+        sums = group.sum(torch.cat([means, engine.local_grad_squares()])).cpu().numpy()
+        mean_loss, unigram_loss, stop_requests = sums[: len(means)].tolist()
+        return Totals(mean_loss, unigram_loss, sums[len(means) :] / scale**2, stop_requests > 0)

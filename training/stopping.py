@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from normlab.configs.command import say
+from normlab.common.command import say
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 GRACE_S = 600  # for a step and a save, once the launcher is gone; a rank that hangs on a dead one needs ending

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.configs.schema import DataConfig
-from normlab.data import records
 from normlab.data.files import SourceFile
-from normlab.data.records import Reading
+from normlab.data.formats import records
+from normlab.data.formats.records import Reading
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.configs.schema import DataConfig
 from normlab.data.files import COMPRESSED_SUFFIXES, TOKEN_DTYPE_FLAG, SourceFile, format_of, is_binary
 from normlab.data.formats import token_tables
+from normlab.data.formats.readers import READERS
 from normlab.data.formats.token_width import find_dtype
-from normlab.data.readers import READERS
 from normlab.data.spans import Span
 
 BARE_SUFFIXES = (".bin", ".npy")  # OLMo's .npy files have no header

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.configs.schema import DataConfig
 from normlab.data.files import SourceFile, format_of
-from normlab.data.records import FIELD_FLAG, IDS_FIELD, Reading
+from normlab.data.formats.records import FIELD_FLAG, IDS_FIELD, Reading
 from normlab.data.spans import Span
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.data.damage import is_blank
 from normlab.data.files import TOKEN_DTYPE_FLAG
 from normlab.data.spans import sample_bytes

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import IO
 
-from normlab.configs.errors import InputError
-from normlab.data import records
+from normlab.common.errors import InputError
 from normlab.data.files import SourceFile
-from normlab.data.records import Reading
+from normlab.data.formats import records
+from normlab.data.formats.records import Reading
 
 MAGIC = b"WARC/1."
 _BLOCK_BYTES = 1 << 20

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from normlab.configs.errors import InputError
-from normlab.configs.ownership import Contents, OutputFolder
-from normlab.configs.storage import Json
+from normlab.common.errors import InputError
+from normlab.common.ownership import Contents, OutputFolder
+from normlab.common.storage import Json
 from normlab.diagnostics.verdict import RULE_VERSION, Verdict, judge_curve
 from normlab.runs.logs import Log
 

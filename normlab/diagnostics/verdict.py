@@ -6,14 +6,15 @@ Changing a number or a clause, here or in rises.py, changes what stored verdicts
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, SupportsFloat
+from typing import SupportsFloat
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.diagnostics.rises import MERGE_GAP, MIN_RISE, Rise, find_rises
 from normlab.diagnostics.smoothing import levels, median_error, noise
 from normlab.runs.curve import Curve
+from normlab.runs.records import VerdictName
 
 RULE_VERSION = 2
 
@@ -25,8 +26,6 @@ UNTRAINED_LOSS = 4.0  # about that of a uniform guess among 55 tokens; no vocabu
 MIN_POINTS = 10
 MIN_STALL_STEPS = 100
 SPARSE_GAP = 3  # steps between logged points, from which a spike may show in only one of them
-
-VerdictName = Literal["stable", "spiky", "stalled", "diverged"]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

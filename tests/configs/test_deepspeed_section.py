@@ -2,8 +2,8 @@
 
 import pytest
 
+from normlab.common.errors import InputError
 from normlab.configs.deepspeed_section import passed_on
-from normlab.configs.errors import InputError
 from normlab.configs.loading import load_config
 from normlab.training.hardware import lowest_stage_that_fits
 from normlab.training.preflight import choose_micro_batch_size

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from normlab.cli import main
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.configs.loading import SHIPPED, load_config
 from normlab.configs.parsing import read_mapping, to_yaml
 from normlab.configs.reference import with_key_table

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.configs.schema import DataConfig
-from normlab.data import json_records, records
 from normlab.data.files import SourceFile, zstd
-from normlab.data.readers import read_documents
-from normlab.data.records import Reading
+from normlab.data.formats import json_records, records
+from normlab.data.formats.readers import read_documents
+from normlab.data.formats.records import Reading
 from tests.data.corpora import all_documents, prepared
 
 TEXTS = ["2020-01-01", "007", "NA", "null", "1.0", '  spaced \n\n\t"out"; ', "naïve, ▁ 日本", '"Quoted"', "text"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from normlab.cli import main
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.configs.schema import DataConfig
 from normlab.data import cache, damage, prepare, shards, tokenizing
 from normlab.data.corpus import open_corpus

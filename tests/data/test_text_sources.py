@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.configs.loading import validate
 from normlab.configs.schema import DataConfig
-from normlab.data import prepare, records
+from normlab.data import prepare
 from normlab.data.corpus import open_corpus
-from normlab.data.formats import separated
+from normlab.data.formats import records, separated
 from tests.data.corpora import all_documents, documents, prepared, write_json_lines
 from tests.support import sentences
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import lfilter
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.diagnostics.verdict import judge, judge_curve
 from normlab.runs.curve import Curve
 

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from torch.utils.tensorboard import SummaryWriter
 from transformers import TrainerState
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
+from normlab.runs.folder import RunFolder
 from normlab.runs.logs import events, read_logs
 from normlab.runs.logs.series import Series, as_log
-from normlab.training.run_folder import RunFolder
 from tests.support import ROOT, column
 
 POINTS = [(10, 10.5), (20, 4.25), (30, math.nan), (1040, 2.125)]

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from normlab.data.corpus import open_corpus
-from normlab.model.init import initial_tensor
-from normlab.training.run_folder import RunFolder
-from normlab.training.step import Stepper
+from normlab.model.decoder import Decoder
+from normlab.model.init import initialise
+from normlab.runs.folder import RunFolder
+from normlab.training import hooks
 from tests.support import BIN, ROOT, assert_same_tensors, column, free_port, plain_loop, shell, stored_tensors
 
 STAGES = [0, 1, 2, 3]
@@ -94,10 +95,9 @@ def test_optimizer_offload(runs, stage):
 
 def first_update(run):
     """With plain SGD at rate 1, this is the gradient that reached the weights."""
-    config, weights = run.config(), stored_tensors(run)
-    return torch.cat(
-        [(initial_tensor(config.model, 0, name, w.shape) - w).flatten() for name, w in sorted(weights.items())]
-    )
+    model = initialise(Decoder(run.config().model, run.summary().vocab_size), 0)
+    weights = stored_tensors(run)
+    return torch.cat([(first.detach() - weights[name]).flatten() for name, first in model.named_parameters()])
 
 
 ONE_SGD_STEP = ["optim.name=sgd", "optim.lr=1", "train.steps=1", "train.eval_tokens=16"]
@@ -146,9 +146,8 @@ def note_graphs():
     """A patch: each row gets the number of graphs compiled so far, and of the breaks in them."""
     from torch._dynamo.utils import counters
 
-    take = Stepper.take
-    Stepper.take = lambda *args: (
-        take(*args) | {"graphs": [counters["stats"]["unique_graphs"], len(counters["graph_break"])]}
+    hooks.AFTER_STEP.append(
+        lambda _, row: row.update(graphs=[counters["stats"]["unique_graphs"], len(counters["graph_break"])])
     )
 
 

@@ -11,10 +11,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 from normlab.cli import main
+from normlab.diagnostics.first_rule import find_troubles
+from normlab.runs.folder import RunFolder
+from normlab.runs.history import History
 from normlab.training import checkpoints
-from normlab.training.history import History
-from normlab.training.run_folder import RunFolder
-from normlab.training.verdict import find_troubles
 from tests.support import column
 
 SETTINGS = ["schedule.name=constant", "checkpoint.every=5", "checkpoint.keep=1", "monitor.sample_tokens=0"]

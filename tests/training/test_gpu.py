@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from normlab.training.run_folder import RunFolder
+from normlab.runs.folder import RunFolder
 from tests.support import BIN, ROOT, column, free_port, plain_loop, shell
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

@@ -14,10 +14,10 @@ from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import ModelConfig
 from normlab.data.batches import Batches
 from normlab.data.corpus import open_corpus
+from normlab.diagnostics import activations as monitor
 from normlab.model.attention import Scope
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
-from normlab.training import monitor
 from normlab.training.group import Group
 from tests.support import column, plain_loop, spoil_steps, stored_tensors
 

@@ -3,10 +3,11 @@ import json
 import pytest
 
 from normlab.cli import main
-from normlab.configs.schema import ModelConfig, OptimConfig
+from normlab.configs.schema import ModelConfig, RunConfig
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
-from normlab.training.optimizers import build_optimizer
+from normlab.model.roles import describe
+from normlab.training.optim.optimizers import parameter_groups
 
 BASE = ["model.n_layer=2", "model.n_head=2", "model.d_model=32", "model.d_ff=null", "model.init=gpt2", "optim.lr=3e-3"]
 
@@ -23,7 +24,9 @@ def test_the_coordinate_check_is_flat_with_mup_and_only_then(tiny, tmp_path, siz
 
 def test_the_rules_at_four_times_the_width_and_twice_the_depth():
     model = initialise(Decoder(ModelConfig(mup=True, d_model=256, n_layer=4, mup_base_depth=2), 500), 0)
-    groups = build_optimizer(OptimConfig(), model).param_groups
+    groups = parameter_groups(
+        RunConfig(model=model.config), zip(describe(model).values(), model.parameters(), strict=True)
+    )
     rules = {p: (g["lr_scale"], g["weight_decay"], g["eps"], p.std().item()) for g in groups for p in g["params"]}
     assert rules[model.blocks[0].mlp.branch.down.weight] == pytest.approx((1 / 4, 0.4, 1e-8 / 8, 0.01), rel=0.02)
     assert rules[model.blocks[0].mlp.input_norm.weight] == pytest.approx((1, 0, 1e-8 / 8, 0))

@@ -13,8 +13,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from normlab.cli import main
-from normlab.training import checkpoints
-from normlab.training.step import Stepper
+from normlab.training import checkpoints, hooks
 from tests.support import ROOT, assert_same_tensors, column, shell, stored_tensors, strict_json
 
 KILLED = -signal.SIGKILL
@@ -22,15 +21,12 @@ SETTINGS = ["train.steps=16", "checkpoint.every=6", "schedule.warmup_steps=8"]
 
 
 def die_at(fatal_step):
-    take = Stepper.take
-
-    def take_or_die(self, step):
+    def die(state, step):
         if step == fatal_step:
-            self.engine.group.barrier()
+            state.engine.group.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
-        return take(self, step)
 
-    Stepper.take = take_or_die
+    hooks.BEFORE_STEP.append(die)
 
 
 def kill_and_resume(runs, settings, ranks, then=(), then_ranks=None):
@@ -159,14 +155,12 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(runs, file, damage):
 
 def fill_the_disk_at(full_step):
     """From that step on, the kernel refuses the last rank any file over 4 kB."""
-    take = Stepper.take
 
-    def take_and_fill(self, step):
-        if step == full_step and not self.engine.group.is_main:
+    def fill(state, step):
+        if step == full_step and not state.engine.group.is_main:
             resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-        return take(self, step)
 
-    Stepper.take = take_and_fill
+    hooks.BEFORE_STEP.append(fill)
 
 
 def test_a_full_disk_keeps_what_was_there(runs):

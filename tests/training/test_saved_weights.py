@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from normlab.cli import main
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.configs.loading import load_config
 from normlab.model import decoder
-from normlab.training import engine
-from normlab.training.fingerprint import Fingerprint
-from normlab.training.stored_tensors import Checkpoint, find_checkpoint, write_index
+from normlab.runs.fingerprint import Fingerprint
+from normlab.runs.stored_tensors import Checkpoint, find_checkpoint, write_index
+from normlab.training.zero import engine
+from tests.hf.models import shaken_model
 from tests.support import column, plain_loop, stored_tensors
-from tests.tools.models import shaken_model
 
 # SGD without clipping, since Adam and clipping would hide a gradient of the wrong size.
 SETTINGS = ["optim.name=sgd", "optim.lr=0.3", "optim.clip=0", "train.steps=3", "train.micro_batch_size=2"]

@@ -12,12 +12,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from normlab.model.norms import RMSNorm
-from normlab.training import cross_entropy, loop
-from normlab.training.engine import Engine
+from normlab.training import cross_entropy, hooks, loop
 from normlab.training.objective import Objective
-from normlab.training.step import Stepper
+from tests.hf.models import shaken_model
 from tests.support import ROOT, shell, start_ranks, wait_for
-from tests.tools.models import shaken_model
 
 
 class Shapes(TorchDispatchMode):
@@ -63,7 +61,6 @@ def test_the_fused_rmsnorm_is_torchs(width, scale, offset):
 
 def note_syncs():
     """A patch: each row gets the number of times that normlab's code read a tensor's values."""
-    take = Stepper.take
 
     class Reads(TorchFunctionMode):
         count = 0
@@ -74,11 +71,18 @@ def note_syncs():
             self.count += is_ours and getattr(func, "__name__", "") in reads
             return func(*args, **kwargs or {})
 
-    def counted(self, step):
-        with Reads() as reads:
-            return take(self, step) | {"syncs": reads.count}
+    reads = Reads()
 
-    Stepper.take = counted
+    def start(state, step):
+        reads.count = 0
+        reads.__enter__()
+
+    def stop(state, row):
+        reads.__exit__(None, None, None)
+        row["syncs"] = reads.count
+
+    hooks.BEFORE_STEP.append(start)
+    hooks.AFTER_STEP.append(stop)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -95,7 +99,7 @@ def test_a_profiler_trace(runs):
 
 
 def ask_for_too_much():
-    Engine.backward = lambda *_: torch.empty(1 << 50)
+    hooks.BEFORE_BACKWARD.append(lambda _: torch.empty(1 << 50))
 
 
 def test_running_out_of_memory_names_the_settings(runs):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from normlab.cli import main
-from normlab.training.run_folder import RunFolder
+from normlab.runs.folder import RunFolder
 from tests.support import BIN, ROOT, assert_same_tensors, column, free_port, start_ranks, stored_tensors, wait_for
 
 ENDLESS = ["train.steps=100000", "checkpoint.every=0"]

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from normlab.training.history import History
-from normlab.training.step import Stepper
-from normlab.training.verdict import judge
+from normlab.diagnostics.first_rule import judge
+from normlab.runs.history import History
+from normlab.training import hooks
 from tests.support import column
 
 DEEP_POST = ["model.placement=post", "model.n_layer=10", "optim.lr=0.03", "monitor.every=10", "train.steps=300"]
@@ -18,14 +18,12 @@ DEEP_POST = ["model.placement=post", "model.n_layer=10", "optim.lr=0.03", "monit
 
 def scale_weights_at(step, name, factor, until=None):
     """A real fault in the weights, which may be undone again."""
-    take = Stepper.take
 
-    def take_with_the_fault(self, now):
-        with torch.no_grad():
-            self.engine.model.get_parameter(name).mul_({step: factor, until: 1 / factor}.get(now, 1))
-        return take(self, now)
+    @torch.no_grad()
+    def fault(state, now):
+        state.engine.model.get_parameter(name).mul_({step: factor, until: 1 / factor}.get(now, 1))
 
-    Stepper.take = take_with_the_fault
+    hooks.BEFORE_STEP.append(fault)
 
 
 def test_post_ln_stalls_by_collapse_and_is_pruned(runs):

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import IO
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.runs.logs.keys import may_be_loss, step_key
 from normlab.runs.logs.tables import ABSENT, Table, wanted_keys
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.data.files import SourceFile
 from normlab.runs.logs.keys import choose_loss_key, may_be_loss
 from normlab.runs.logs.series import Series

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.data.files import SourceFile
 from normlab.runs.logs import run_folders
 from normlab.runs.logs.csv_files import find_header, read_csv

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from normlab.configs.errors import InputError
-from normlab.configs.storage import Json
+from normlab.common.errors import InputError
+from normlab.common.storage import Json
 from normlab.runs.logs.tables import ABSENT, Table
 
 log = logging.getLogger(__name__)

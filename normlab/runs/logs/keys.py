@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 
-from normlab.configs.errors import InputError, suggest
+from normlab.common.errors import InputError, suggest
 
 # Most trusted first: beside a trainer's own count, W&B's `Step` and `_step` count calls to its logger.
 _STEP_KEYS = (

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
+from normlab.common.storage import read_json
 from normlab.configs.parsing import read_mapping
-from normlab.configs.storage import read_json
 from normlab.data.files import SourceFile
 from normlab.runs.curve import Curve
 from normlab.runs.logs.json_files import read_json_lines

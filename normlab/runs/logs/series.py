@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.runs.curve import Curve
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.runs.logs.keys import choose_loss_key, may_be_loss, run_key, step_key
 from normlab.runs.logs.series import Series
 

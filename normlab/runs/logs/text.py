@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from normlab.configs.errors import InputError
+from normlab.common.errors import InputError
 from normlab.runs.logs.keys import choose_loss_key
 from normlab.runs.logs.series import Series
 

@@ -1,0 +1,60 @@
+"""What each parameter is for, as its module declares it. Init, weight decay, muP, Muon and the monitor read this."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeVar, get_args
+
+from torch import nn
+
+# A `matrix` is a block's; a `gain` is a norm's; a `scale` is any other learned factor.
+Role = Literal["embedding", "head", "matrix", "gain", "scale", "bias"]
+# A rule of init.py, a constant, or None to keep the constructor's value.
+Init = Literal["embedding", "head", "query_key", "hidden", "output"] | float | None
+Module = TypeVar("Module", bound=nn.Module)
+
+_USUAL_INITS: dict[str, Init] = {"embedding": "embedding", "head": "head", "matrix": "hidden"}
+
+
+def declare(module: Module, name: str, role: Role, init: Init = None) -> Module:
+    """Gives the module's parameter `name` a role. A matrix without an `init` starts as the MLP's first one does."""
+    if role not in get_args(Role):
+        raise ValueError(f"A role is one of {', '.join(get_args(Role))}, not {role!r}.")
+    if not isinstance(getattr(module, name, None), nn.Parameter):
+        raise ValueError(f"{type(module).__name__} has no parameter {name!r} to declare.")
+    vars(module).setdefault("declared", {})[name] = role, _USUAL_INITS.get(role) if init is None else init
+    return module
+
+
+def linear(inputs: int, outputs: int, bias: bool = False, init: Init = "hidden") -> nn.Linear:
+    """A block's linear layer. `init` is "output" for the last one of a branch."""
+    layer = declare(nn.Linear(inputs, outputs, bias), "weight", "matrix", init)
+    return declare(layer, "bias", "bias", 0.0) if bias else layer
+
+
+@dataclass(frozen=True)
+class ParameterInfo:
+    name: str
+    shape: tuple[int, ...]
+    role: Role | None  # None: it keeps its constructor's value, and gets no weight decay or Muon
+    init: Init
+    block: int | None  # the index of the block that holds it
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def decays(self) -> bool:
+        return self.role in ("embedding", "head", "matrix")
+
+
+def describe(model: nn.Module) -> dict[str, ParameterInfo]:
+    """Each parameter once, in the order of `named_parameters`. The model keeps its blocks in `blocks`."""
+    block_of = {module: index for index, block in enumerate(getattr(model, "blocks", ())) for module in block.modules()}
+    described = {}
+    for name, parameter in model.named_parameters():
+        path, _, own_name = name.rpartition(".")
+        module = model.get_submodule(path)
+        role, init = vars(module).get("declared", {}).get(own_name, (None, None))
+        described[name] = ParameterInfo(name, tuple(parameter.shape), role, init, block_of.get(module))
+    return described

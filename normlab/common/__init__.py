@@ -1,0 +1,1 @@
+"""What every part shares: errors, files, locks, cores and the console."""

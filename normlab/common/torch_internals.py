@@ -1,0 +1,51 @@
+"""Every use of torch's private interfaces, so that a new torch is checked in one place."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def multiply_all(tensors: list[Tensor], factor: float) -> None:
+    """In place, in a few kernels."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def norms(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors))
+
+
+def allow_recompiles(count: int) -> None:
+    torch._dynamo.config.recompile_limit = count
+
+
+def mark_length_dynamic(tensor: Tensor) -> None:
+    """So that another length does not compile again."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+@contextmanager
+def recording_operators() -> Iterator[Callable[[], set[str]]]:
+    """Yields a function that, after the block, gives the names of the operators that ran."""
+    profile: Any
+    with torch.autograd.profiler.profile(use_kineto=False) as profile:
+        # Its public function_events take half a second to build.
+        yield lambda: {event.name() for event in profile.kineto_results.events()}
+
+
+def tensors_without_data() -> AbstractContextManager:
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all views of one storage, also where it has no data."""
+    return tensor.untyped_storage()._cdata

@@ -1,0 +1,32 @@
+"""Which steps stand out from those before them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+WINDOW = 128
+SIGMAS = 6.0
+MIN_HISTORY = 16
+
+
+@dataclass
+class SpikeDetector:
+    """A spike is a loss or a gradient norm that lies 6σ above the last 128."""
+
+    recent_losses: list[float] = field(default_factory=list)
+    recent_grad_norms: list[float] = field(default_factory=list)
+
+    @property
+    def steps_seen(self) -> int:
+        return len(self.recent_losses)
+
+    def is_spike(self, loss: float, grad_norm: float) -> bool:
+        if self.steps_seen < MIN_HISTORY:
+            return False
+        recent = np.array([self.recent_losses, self.recent_grad_norms])
+        return bool(np.any([loss, grad_norm] > recent.mean(1) + SIGMAS * recent.std(1)))
+
+    def remember(self, loss: float, grad_norm: float) -> None:
+        """Spikes are remembered too, or a lasting change of level would be one for ever."""
+        self.recent_losses = [*self.recent_losses, loss][-WINDOW:]
+        self.recent_grad_norms = [*self.recent_grad_norms, grad_norm][-WINDOW:]

@@ -1,0 +1,113 @@
+"""Rewriting a model as a plainer one with the same logits, so that a stock class can hold it."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from normlab.configs.placements import PLACEMENTS, Placement, Power
+from normlab.configs.schema import ModelConfig
+from normlab.hf.pretrained import Pretrained
+from normlab.hf.stock_classes import STOCK_CLASSES, StockClass
+from normlab.model.norms import norm_if
+
+_PLAIN_PLACEMENTS = ("pre", "post", "sandwich", "output")
+_READS_THE_STREAM = ("query", "key", "value", "gate", "up", "head")
+
+
+def choose_class(config: ModelConfig) -> tuple[StockClass | None, str]:
+    """The stock class that holds the model exactly, if one does, and the reason."""
+    plain = plain_config(config)
+    if plain is None:
+        return None, f"no stock class has the block of {config.placement}"
+    rivals = (stock for stock in STOCK_CLASSES if plain.placement in stock.needs["placement"])
+    nearest = min(rivals, key=lambda stock: len(stock.unmet(plain)))
+    if unmet := nearest.unmet(plain):
+        settings = ", ".join(f"model.{key}={getattr(plain, key)}" for key in unmet)
+        return None, f"the nearest stock class, {nearest.architecture}, cannot have {settings}"
+    return nearest, f"it expresses {config.placement} with {config.norm} exactly"
+
+
+def plain_config(config: ModelConfig) -> ModelConfig | None:
+    blocks = {replace(_folded(layout), final_norm=config.layout.final_norm) for layout in config.block_layouts}
+    placement = next((name for name in _PLAIN_PLACEMENTS if blocks == {PLACEMENTS[name]}), None)
+    if placement is None:
+        return None
+    # With learned positions the norm sees a sum, so it cannot go into the table of embeddings.
+    keeps_norm = config.has_embed_norm and config.position == "learned"
+    table_changes = (
+        config.has_embed_norm or config.width_ratio != 1 or config.layout.scale_embeddings or _skip_scale(config) != 1
+    )
+    return config.model_copy(
+        update={
+            "placement": placement,
+            "custom_placements": {},
+            "mup": False,
+            "embed_norm": keeps_norm or None,
+            "tie_embeddings": config.tie_embeddings and not table_changes,
+        }
+    )
+
+
+def _folded(layout: Placement) -> Placement:
+    """The row without what concerns only the start of training, and without the scales that weights can take up."""
+    attention = tuple(sorted(layout.attention))
+    mlp = tuple(sorted(layout.mlp))
+    return Placement(
+        attention,
+        mlp,
+        residual=layout.residual,
+        residual_gain=layout.residual_gain,
+        head_gain=layout.head_gain,
+        skip_scale=Power() if attention == mlp == ("sum",) and not layout.early_blocks else layout.skip_scale,
+        input_scale=Power() if "input" in attention and "input" in mlp else layout.input_scale,
+    )
+
+
+def _skip_scale(config: ModelConfig) -> float:
+    return config.layout.skip_scale.at(config.n_layer)
+
+
+def fold(source: Pretrained, stock: StockClass) -> Pretrained:
+    plain = plain_config(source.config)
+    assert plain is not None
+    plain = plain.model_copy(update=stock.forced)
+    return replace(source, config=plain, tensor=partial(_folded_tensor, source, plain), unused=None)
+
+
+def _folded_tensor(source: Pretrained, plain: ModelConfig, name: str) -> Tensor:
+    config = source.config
+    *path, module, kind = name.split(".")
+    tensor = source.tensor("embed.weight" if module == "head" and config.tie_embeddings else name).float()
+    if module in ("embed", "positions") and config.layout.scale_embeddings:
+        tensor = tensor * config.d_model**0.5
+    if module == "embed" and config.has_embed_norm:
+        norm = norm_if(True, config)
+        norm.load_state_dict({key: source.tensor(f"embed_norm.{key}") for key in norm.state_dict()})
+        with torch.no_grad():
+            tensor = norm(tensor)
+    if module in ("key", "value") and plain.kv_heads != config.kv_heads:
+        heads = tensor.unflatten(0, (config.kv_heads, -1))
+        tensor = heads.repeat_interleave(config.n_head // config.kv_heads, 0).flatten(0, 1)
+    factor = _factor(config, int(path[1]) if path else 0, module, kind) * _mup_factor(config, plain, module)
+    return tensor if factor == 1 else tensor * factor
+
+
+def _factor(config: ModelConfig, block: int, module: str, kind: str) -> float:
+    if module == "input_norm":
+        return config.block_layouts[block].input_scale.at(block + 1)
+    # N(αx + F(x)) is Post-LN on the stream αx, if whatever reads the stream divides by α.
+    if module in ("embed", "positions", "sum_norm"):
+        return _skip_scale(config)
+    return 1 / _skip_scale(config) if module in _READS_THE_STREAM and kind == "weight" else 1.0
+
+
+def _mup_factor(config: ModelConfig, plain: ModelConfig, module: str) -> float:
+    """Each of muP's scales goes into the last tensor before it."""
+    branch_ends = ("output_norm",) if "output" in plain.layout.mlp else ("out", "down")
+    if module in branch_ends:
+        return 1 / config.depth_ratio
+    if module == ("query" if config.qk_norm == "none" else "query_norm"):
+        return config.query_scale
+    return 1 / config.width_ratio if module == "head" else 1.0

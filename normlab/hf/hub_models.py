@@ -1,0 +1,211 @@
+"""Hugging Face model folders, by name or on the disk: normlab's exports, and GPT-2 and Llama models."""
+
+import logging
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
+
+from normlab.common.errors import InputError
+from normlab.common.storage import Json, read_json
+from normlab.configs.loading import validate
+from normlab.configs.schema import ModelConfig
+from normlab.data import conventions
+from normlab.data.conventions import Conventions, as_list, read_settings
+from normlab.data.files import HUB_PREFIX
+from normlab.data.tokenizer import Tokenizer
+from normlab.data.tokenizer_files import imported_tokenizer, load_tokenizer
+from normlab.data.tokenizer_files import is_hub_name as is_hub_name
+from normlab.hf.stock_classes import ACTIVATION_NAMES, BY_MODEL_TYPE, Stored
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+CONFIG_FILE = "config.json"
+EXPORT_FILE = "normlab.json"
+EXPORT_VERSION = 1
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX_FILE = "model.safetensors.index.json"
+OWN_CODE_PREFIX = "model."  # of the tensors' names in an export that brings its own code
+_TIED = ("embed.weight", "head.weight")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+# Older transformers stored these constants beside the weights.
+_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+
+
+def download(address: str) -> Path:
+    """The config comes first, so that a model of another kind is refused before its weights are fetched."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    name, _, revision = address.removeprefix(HUB_PREFIX).partition("@")
+    try:
+        settings = read_settings(Path(hf_hub_download(name, CONFIG_FILE, revision=revision or None)))
+        if "normlab_version" not in settings:
+            foreign_shape(settings, address)
+        wanted = [EXPORT_FILE, "model*.safetensors", WEIGHTS_INDEX_FILE, "tokenizer*", *conventions.FILES]
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
+    except InputError:
+        raise
+    except Exception as error:  # its HTTP library's errors share no base with its own
+        raise InputError(
+            f"{address} is no folder, and the Hub gave no such model ({type(error).__name__}). "
+            "Check the name and the network; a gated model needs `hf auth login`."
+        ) from None
+
+
+def model_tokenizer(path: Path) -> Tokenizer:
+    """That of a Hugging Face folder, with the model's conventions."""
+    return load_tokenizer(path / "tokenizer") if (path / EXPORT_FILE).is_file() else imported_tokenizer(path)
+
+
+class HubFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings = read_settings(path / CONFIG_FILE)
+        self.export = read_json(path / EXPORT_FILE, EXPORT_VERSION) if (path / EXPORT_FILE).is_file() else None
+        self.config = validate(ModelConfig, self.export["model"] if self.export else foreign_shape(self.settings, path))
+        self._stock = BY_MODEL_TYPE.get(self.settings.get("model_type", ""))
+        self._file_of = self._list_tensors()
+        if not self.export and not any((path / name).is_file() for name in _TOKENIZER_FILES):
+            raise InputError(f"{path} has no tokenizer.json. Add it with AutoTokenizer's save_pretrained.")
+        if self.config.tie_embeddings and self._has_own_head():
+            log.warning(f"{path} sets tie_word_embeddings, but stores a head of its own. The head is used.")
+            self.config = self.config.model_copy(update={"tie_embeddings": False})
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return model_tokenizer(self.path)
+
+    def tensor(self, name: str) -> "Tensor":
+        """By normlab's name for it."""
+        keys = self._keys(name)
+        if not keys:
+            missing = self._stored(name).name
+            raise InputError(f"{self.path} lacks the tensor {missing}. Give a whole causal language model.")
+        return self._stored(name).read(self._read(keys[0]))
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that a model with these parameters would lose."""
+        used = {key for name in names for key in self._keys(name)}
+        others = [key for key in self._file_of if key not in used and not _BUFFERS.fullmatch(key)]
+        # A stock class may have a bias where the model has none. It is stored as zeros.
+        return [key for key in others if not key.endswith(".bias") or self._read(key).any()]
+
+    def start_id(self) -> int | None:
+        """The token that transformers would put before a text."""
+        return (self.tokenizer.conventions or Conventions()).start_id
+
+    def end_ids(self) -> list[int]:
+        if self.tokenizer.conventions:
+            return self.tokenizer.conventions.end_ids
+        return as_list(self.settings.get("eos_token_id"))
+
+    def _stored(self, name: str) -> Stored:
+        return self._stock.stored(name, self.config) if self._stock else Stored(OWN_CODE_PREFIX + name)
+
+    def _key(self, name: str) -> str | None:
+        stored = self._stored(name).name
+        spellings = (stored, stored.partition(".")[2] or stored)  # a model saved without its head has no prefix
+        return next((each for each in spellings if each in self._file_of), None)
+
+    def _keys(self, name: str) -> list[str]:
+        """Tied embeddings may be stored under either of their names, or under both."""
+        names = _TIED if self.config.tie_embeddings and name in _TIED else (name,)
+        return [key for key in map(self._key, names) if key]
+
+    def _has_own_head(self) -> bool:
+        """transformers does not tie two stored tensors that differ, whatever the config says."""
+        keys = self._keys("embed.weight")
+        return len(keys) == 2 and not self._read(keys[0]).float().equal(self._read(keys[1]).float())
+
+    def _read(self, key: str) -> "Tensor":
+        with safe_open(self._file_of[key], "pt") as file:
+            return file.get_tensor(key)
+
+    def _list_tensors(self) -> dict[str, Path]:
+        index = self.path / WEIGHTS_INDEX_FILE
+        names = set(read_settings(index).get("weight_map", {}).values()) if index.is_file() else {WEIGHTS_FILE}
+        file_of: dict[str, Path] = {}
+        for path in (self.path / name for name in sorted(names)):
+            if not path.is_file():
+                raise InputError(f"{path} is missing. normlab reads safetensors only, as save_pretrained writes them.")
+            try:
+                with safe_open(path, "numpy") as file:
+                    file_of |= dict.fromkeys(file.keys(), path)
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged ({error}). Fetch or export it again.") from None
+        return file_of
+
+
+def foreign_shape(settings: Json, where: object) -> Json:
+    """A model config from a config.json. An option that would change the logits is refused, never passed over."""
+    kind = settings.get("model_type")
+    if kind not in _SHAPES:
+        raise InputError(f"{where} is a model of type {kind}. Give a GPT-2 or Llama model, or a normlab export.")
+    try:
+        shape, options = _SHAPES[kind](settings)
+    except KeyError as error:
+        raise InputError(f"The config.json of {where} lacks {error}. Save it again with save_pretrained.") from None
+    options["quantization_config"] = settings.get("quantization_config")
+    if option := next((key for key, is_used in options.items() if is_used), None):
+        raise InputError(f"{where} sets {option} in a way that normlab's decoder cannot follow. Use another model.")
+    return shape
+
+
+def _gpt2_shape(settings: Json) -> tuple[Json, Json]:
+    mlps = {name: mlp for mlp, name in ACTIVATION_NAMES.items() if mlp != "swiglu"} | {"gelu_pytorch_tanh": "gelu_tanh"}
+    mlp = mlps.get(settings.get("activation_function", "gelu_new"))
+    shape = {
+        "norm": "layernorm",
+        "position": "learned",
+        "bias": True,
+        "mlp": mlp,
+        "n_layer": settings["n_layer"],
+        "n_head": settings["n_head"],
+        "d_model": settings["n_embd"],
+        "d_ff": settings.get("n_inner"),
+        "seq_len": settings["n_positions"],
+        "norm_eps": settings.get("layer_norm_epsilon", 1e-5),
+        "tie_embeddings": settings.get("tie_word_embeddings", True),
+    }
+    return shape, {
+        "activation_function": mlp is None,
+        "scale_attn_weights": not settings.get("scale_attn_weights", True),
+        **{key: settings.get(key) for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention")},
+    }
+
+
+def _llama_shape(settings: Json) -> tuple[Json, Json]:
+    rope = {"rope_theta": settings.get("rope_theta", 10_000.0)}
+    rope |= settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    theta = rope.pop("rope_theta")
+    rope_type = rope.pop("rope_type", rope.pop("type", "default"))
+    width = settings["hidden_size"]
+    heads = settings["num_attention_heads"]
+    shape = {
+        "n_layer": settings["num_hidden_layers"],
+        "n_head": heads,
+        "n_kv_head": settings.get("num_key_value_heads"),
+        "d_model": width,
+        "d_ff": settings["intermediate_size"],
+        "seq_len": settings.get("max_position_embeddings", 2048),
+        "norm_eps": settings.get("rms_norm_eps", 1e-6),
+        "rope_theta": theta,
+        "rope_scaling": rope if rope_type == "llama3" else None,
+        "bias": settings.get("attention_bias", False),
+        "tie_embeddings": settings.get("tie_word_embeddings", False),
+    }
+    return shape, {
+        "hidden_act": settings.get("hidden_act", "silu") != "silu",
+        "rope_type": rope_type not in ("default", "llama3"),
+        "head_dim": settings.get("head_dim") not in (None, width // heads),
+        "mlp_bias": settings.get("mlp_bias", False) != shape["bias"],
+    }
+
+
+_SHAPES = {"gpt2": _gpt2_shape, "llama": _llama_shape}

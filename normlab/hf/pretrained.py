@@ -1,0 +1,201 @@
+"""A trained model to start from or to look at: its shape, its tokenizer and its weights by normlab's names."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from normlab.common.errors import InputError
+from normlab.common.storage import Json
+from normlab.configs.loading import merge, validate
+from normlab.configs.schema import ModelConfig, RunConfig
+from normlab.data.conventions import Conventions
+from normlab.data.files import HUB_PREFIX
+from normlab.data.tokenizer import INFO_FILE, Tokenizer
+from normlab.data.tokenizer_files import MADE_KINDS, as_stored, given_tokenizer, load_tokenizer
+from normlab.hf.hub_models import CONFIG_FILE, HubFolder, download, is_hub_name, model_tokenizer
+from normlab.hf.lineage import lineage_of, run_of
+from normlab.runs.folder import RunFolder
+from normlab.runs.stored_tensors import Checkpoint, find_checkpoint
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+_FREE_KEYS = {"seq_len", "dropout", "attention_dropout"}  # of the model: the weights do not depend on them
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    config: ModelConfig
+    vocab_size: int  # a foreign model may have more rows than its tokenizer has entries
+    tokenizer: Tokenizer
+    tokenizer_path: Path
+    tensor: Callable[[str], "Tensor"]
+    facts: Json  # of the run that made it; empty for a foreign model
+    start_id: int | None = None  # what a foreign model expects before a text
+    end_ids: Sequence[int] = ()  # and what it may end one with
+    name: str = "The model"  # for messages
+    checkpoint_index: Json | None = None  # with the fingerprint of the live model
+    unused: Callable[[Iterable[str]], list[str]] | None = None  # what is stored besides these parameters
+
+    def refuse_unused(self, names: Iterable[str]) -> None:
+        """`names` are the parameters of the model that is to take these weights."""
+        if unused := self.unused(names) if self.unused else []:
+            raise InputError(
+                f"{self.name} holds {len(unused)} tensor(s) that its model lacks, such as {min(unused)}. "
+                "Use the config and the model code that made it."
+            )
+
+    def weight(self, name: str, shape: tuple[int, ...]) -> "Tensor":
+        """Rows past the context that is used, or past the tokenizer's last entry, are left out."""
+        tensor = self.tensor(name).float()
+        if name in ("positions.weight", "embed.weight", "head.weight"):
+            tensor = tensor[: shape[0]]
+        if tensor.shape != shape:
+            raise InputError(f"The stored {name} is {tuple(tensor.shape)}, not {shape}. Use the model's own tokenizer.")
+        return tensor
+
+
+def find_pretrained(name: str | Path) -> Pretrained:
+    """A run, a checkpoint, an export, or a Hugging Face model by name or folder."""
+    path = download(name) if isinstance(name, str) and is_hub_name(name) else Path(name).expanduser()
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Give a run's out_dir, an export, or a Hugging Face model.")
+    if (path / CONFIG_FILE).is_file() and not RunFolder(path).exists():
+        return _of_hub_folder(HubFolder(path), str(name))
+    return _of_checkpoint(*find_checkpoint(path))
+
+
+def _of_hub_folder(hub: HubFolder, name: str) -> Pretrained:
+    vocab_size = hub.settings.get("vocab_size", 0)
+    if hub.tokenizer.vocab_size > vocab_size:
+        raise InputError(f"The tokenizer of {name} has more entries than its model. Give it its own tokenizer.")
+    return Pretrained(
+        config=hub.config,
+        vocab_size=vocab_size,
+        tokenizer=hub.tokenizer,
+        tokenizer_path=hub.path.absolute(),
+        tensor=hub.tensor,
+        facts=hub.export["run"] if hub.export else {},
+        start_id=hub.start_id(),
+        end_ids=hub.end_ids(),
+        name=name,
+        unused=hub.unused,
+    )
+
+
+def _of_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Pretrained:
+    config = folder.config()
+    tokenizer = load_tokenizer(folder.tokenizer_path)
+    conventions = tokenizer.conventions or Conventions()
+    return Pretrained(
+        config=config.model,
+        vocab_size=tokenizer.vocab_size,
+        tokenizer=tokenizer,
+        tokenizer_path=folder.tokenizer_path,
+        tensor=partial(_stored_tensor, checkpoint),
+        facts=_facts(folder, config, checkpoint),
+        start_id=conventions.start_id,
+        end_ids=conventions.end_ids,
+        name=str(checkpoint.path),
+        checkpoint_index=checkpoint.index,
+        unused=lambda names: list(set(checkpoint.weight_names) - set(names)),
+    )
+
+
+def _stored_tensor(checkpoint: Checkpoint, name: str) -> "Tensor":
+    try:
+        return checkpoint.tensor(name)
+    except KeyError:
+        raise InputError(f"{checkpoint.path} has no {name}. Use the config and the model code that made it.") from None
+
+
+def _facts(folder: RunFolder, config: RunConfig, checkpoint: Checkpoint) -> Json:
+    """They are published with an export, so a source is named without its path."""
+    summary = folder.summary()
+    train = config.train
+    row: Json = next((row for row in folder.metrics() if row["step"] == checkpoint.step), {})
+    return {
+        **{
+            key: summary.get(key) for key in ("status", "verdict", "params", "precision", "unigram_loss", "data_sha256")
+        },
+        "placement": config.model.placement,
+        "step": checkpoint.step,
+        "tokens": checkpoint.step * train.batch_size * config.model.seq_len,
+        "val_loss": row.get("val_loss"),
+        "optimizer": config.optim.name,
+        "lr": config.optim.lr,
+        "schedule": config.schedule.name,
+        "warmup_steps": config.schedule.warmup_steps,
+        "seed": train.seed,
+        "lineage": [asdict(stretch) for stretch in lineage_of(folder)],
+        "document_mask": train.document_mask,
+        "data": ", ".join(name if name.startswith(HUB_PREFIX) else Path(name).name for name in config.data.sources),
+        "checkpoint_sha256": checkpoint.index["sha256"],
+    }
+
+
+def with_pretrained_shape(config: RunConfig) -> RunConfig:
+    """With `train.weights_from`, the model and the tokenizer are those of its source."""
+    if not config.train.weights_from:
+        return _with_stored_end_token(config)
+    own = RunFolder(Path(config.out_dir).expanduser())
+    if own.checkpoint_steps():  # a run that is under way needs its source no more
+        model = own.config().model
+        tokenizer_path = own.tokenizer_path
+    else:
+        source = find_pretrained(config.train.weights_from)
+        model = source.config
+        tokenizer_path = source.tokenizer_path
+        if padding := source.vocab_size - source.tokenizer.vocab_size:
+            log.warning(f"{source.name} has {padding} rows past its tokenizer's last entry. The run leaves them out.")
+    asked = config.model.model_dump(mode="json", include=config.model.model_fields_set)
+    fixed = model.model_dump(mode="json", exclude={"dropout", "attention_dropout"})
+    if overruled := [key for key in asked if key not in _FREE_KEYS and asked[key] != fixed[key]]:
+        log.warning(f"The model is that of {config.train.weights_from}. Not used: model.{', model.'.join(overruled)}.")
+    if asked.get("seq_len", 0) > model.seq_len and model.position == "learned":
+        raise InputError(f"{config.train.weights_from} has learned {model.seq_len} positions. Lower model.seq_len.")
+    settings = merge(config.model_dump(mode="json", exclude_unset=True), {"data": {"tokenizer": str(tokenizer_path)}})
+    return validate(RunConfig, settings | {"model": fixed | {key: asked[key] for key in _FREE_KEYS & asked.keys()}})
+
+
+def tokenizer_to_keep(config: RunConfig, tokenizer: Tokenizer) -> Tokenizer:
+    """The corpus's tokenizer as a run stores it: with the conventions of the model that the run started from.
+
+    A model that starts from nothing has none, whoever's tokenizer it borrows.
+    """
+    if earlier := _earlier_tokenizer_path(config):
+        stored = load_tokenizer(earlier)
+        if stored.sha256 == tokenizer.sha256:
+            return stored
+    if config.train.weights_from:  # `with_pretrained_shape` has pointed data.tokenizer at the source
+        path = Path(config.data.tokenizer)
+        if (path / CONFIG_FILE).is_file():
+            return tokenizer.with_conventions(model_tokenizer(path).conventions)
+        return tokenizer.with_conventions(load_tokenizer(path).conventions)
+    return tokenizer.with_conventions(None)
+
+
+def _earlier_tokenizer_path(config: RunConfig) -> Path | None:
+    """That of the run which this one resumes, or goes on from."""
+    folder = RunFolder(Path(config.out_dir).expanduser())
+    if not folder.checkpoint_steps():
+        if not config.train.start_from:
+            return None
+        folder = run_of(Path(config.train.start_from).expanduser())
+    return folder.tokenizer_path if (folder.tokenizer_path / INFO_FILE).is_file() else None
+
+
+def _with_stored_end_token(config: RunConfig) -> RunConfig:
+    """A run keeps the end token that it started with, even where that is not its tokenizer's eos_token."""
+    earlier = _earlier_tokenizer_path(config)
+    if earlier is None or config.data.tokenizer in MADE_KINDS:
+        return config
+    given = given_tokenizer(config.data.tokenizer)
+    if as_stored(given, earlier) is given:
+        return config
+    return config.model_copy(update={"data": config.data.model_copy(update={"tokenizer": str(earlier.absolute())})})

@@ -1,0 +1,114 @@
+"""A config against transformers, and against itself with one setting changed."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from normlab.common.devices import DTYPES
+from normlab.common.errors import InputError
+from normlab.common.storage import Json
+from normlab.configs.loading import with_changes
+from normlab.configs.placements import PLACEMENTS
+from normlab.configs.schema import RunConfig
+from normlab.perf.bench.records import Benchmark, Cost, Timing
+from normlab.perf.bench.trainers import train_normlab, train_transformers
+from normlab.perf.bench.turns import Contender, race, started
+from normlab.runs.folder import RunFolder
+from normlab.runs.provenance import hardware, versions
+from normlab.training.costs import GPUS, flops_per_token, gpu_named
+
+log = logging.getLogger(__name__)
+
+HEADLINE_FACTOR = 4  # the comparison with transformers runs this much longer than the others
+_FACTS = ("params", "device", "precision", "zero_stage", "compiled", "threads", "micro_batch_size")
+
+
+def benchmark(config: RunConfig, parts: Sequence[str], seconds: float, scratch: Path) -> Benchmark:
+    endless = {"train.steps": 10**9, "train.eval_every": 0, "checkpoint.every": 0, "train.max_minutes": None}
+    quiet = {"monitor.first_steps": 1, "monitor.profile_steps": [], "train.prune": False, "train.start_from": None}
+    config = _changed(config, endless | quiet, scratch / "normlab")
+    with started(train_normlab, config) as ours:
+        summary = RunFolder(Path(config.out_dir)).summary()
+        peak = _peak_flops(summary)
+        flops = flops_per_token(config.model, summary["vocab_size"])
+
+        def timing(contender: Contender, architecture: str | None = None) -> Timing:
+            step_s = fmean(contender.step_seconds)
+            tokens_per_s = config.train.batch_size * config.model.seq_len / step_s
+            steps = len(contender.step_seconds) * contender.steps_per_turn
+            share_of_peak = tokens_per_s * flops / peak if peak else None
+            return Timing(architecture, tokens_per_s, step_s, contender.peak_memory_mb, steps, share_of_peak)
+
+        transformers = speedup = speedup_range = None
+        if "transformers" in parts:
+            same = {f"train.{key}": summary[key] for key in ("precision", "threads")}
+            with started(train_transformers, _changed(config, same, scratch / "transformers")) as theirs:
+                race([ours, theirs], HEADLINE_FACTOR * seconds)
+            transformers = timing(theirs, (scratch / "transformers.class").read_text())
+            speedup = fmean(theirs.step_seconds) / fmean(ours.step_seconds)
+            by_turn = [t / o for o, t in zip(ours.step_seconds, theirs.step_seconds, strict=True)]
+            speedup_range = [min(by_turn), max(by_turn)]
+        else:
+            race([ours], HEADLINE_FACTOR * seconds)
+        normlab = timing(ours)
+        costs = [
+            _cost(ours, config, key, value, seconds, scratch / str(number))
+            for number, (key, value) in enumerate(_variations(config, summary, parts))
+        ]
+    return Benchmark(
+        **{key: summary[key] for key in _FACTS},
+        transformers=transformers,
+        costs=costs,
+        speedup=speedup,
+        speedup_range=speedup_range,
+        normlab=normlab,
+        peak_flops=peak,
+        hardware=hardware(summary["device"]),
+        versions=versions(),
+    )
+
+
+def _cost(ours: Contender, config: RunConfig, key: str, value: object, seconds: float, folder: Path) -> Cost:
+    try:
+        with started(train_normlab, _changed(config, {key: value}, folder)) as other:
+            race([ours, other], seconds)
+    except InputError as error:
+        log.warning(f"{key}={value} was not timed: {error}")
+        return Cost(key, value, error=str(error))
+    ratio = fmean(other.step_seconds) / fmean(ours.step_seconds)
+    log.info(f"{key}={value}: {ratio:.2f} times the step time")
+    return Cost(key, value, ratio, other.peak_memory_mb)
+
+
+def _changed(config: RunConfig, changes: Json, folder: Path) -> RunConfig:
+    return with_changes(config, changes | {"out_dir": str(folder)})
+
+
+def _variations(config: RunConfig, summary: Json, parts: Sequence[str]) -> Iterator[tuple[str, object]]:
+    axes: dict[str, tuple[str, Sequence, object]] = {
+        "placement": ("model.placement", list(PLACEMENTS), config.model.placement),
+        "norm": ("model.norm", ("rmsnorm", "layernorm"), config.model.norm),
+        "zero": ("train.zero_stage", range(4), summary["zero_stage"]),
+        "monitor": ("monitor.every", (0, 1), config.monitor.every),
+    }
+    for key, values, own in (axes[part] for part in parts if part in axes):
+        yield from ((key, value) for value in values if value != own)
+
+
+def _peak_flops(summary: Json) -> float | None:
+    """A GPU's is its data sheet's, in 16 bits. A CPU's is the best of some large matrix products."""
+    if summary["device"] == "cuda":
+        name = gpu_named(torch.cuda.get_device_name())
+        return GPUS[name].tflops * 1e12 if name and summary["precision"] != "fp32" else None
+    torch.set_num_threads(summary["threads"])
+    best = 0.0
+    for size in (256, 512, 1024):
+        matrix, until = torch.randn(size, size).to(DTYPES[summary["precision"]]), time.perf_counter() + 0.3
+        while (start := time.perf_counter()) < until:
+            matrix @ matrix
+            best = max(best, 2 * size**3 / (time.perf_counter() - start))
+    return best

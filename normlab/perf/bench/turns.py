@@ -1,0 +1,102 @@
+"""Trainers in processes of their own, which take turns on the hardware so that its drift falls on all alike."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from normlab.common.command import run_command
+from normlab.common.errors import InputError
+from normlab.configs.schema import RunConfig
+from normlab.studies.sweep.pool import process_context
+
+WARMUP_STEPS = 3  # compiling, the first allocations and the look at the attention kernel
+TURN_S = 0.25
+MIN_TURNS = 3
+
+
+class Turnstile:
+    """A trainer calls `wait` before each step, and is held there between its turns."""
+
+    def __init__(self, pipe: Any) -> None:
+        self.pipe = pipe
+        self.steps_left = 0
+        self.started = time.perf_counter()
+
+    def wait(self) -> None:
+        if not self.steps_left:
+            import torch
+
+            from normlab.common.memory import peak_memory_mb
+
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            self.pipe.send((time.perf_counter() - self.started, peak_memory_mb()))
+            self.steps_left = self.pipe.recv()
+            self.started = time.perf_counter()
+        self.steps_left -= 1
+
+
+Trainer = Callable[[RunConfig, Turnstile], object]
+
+
+@dataclass
+class Contender:
+    pipe: Any
+    log: Path
+    steps_per_turn: int = 1
+    peak_memory_mb: float = 0.0
+    step_seconds: list[float] = field(default_factory=list)  # the mean of each turn
+
+    def take(self, steps: int) -> float:
+        try:
+            if steps:
+                self.pipe.send(steps)
+            seconds, self.peak_memory_mb = self.pipe.recv()
+        except (EOFError, OSError):
+            last_words = self.log.read_text(errors="replace").strip().splitlines() or ["it was killed"]
+            raise InputError(f"A timed run ended: {last_words[-1].removeprefix('error: ')}") from None
+        return seconds / max(steps, 1)
+
+
+@contextlib.contextmanager
+def started(trainer: Trainer, config: RunConfig) -> Iterator[Contender]:
+    """Warmed up, and waiting for its first turn."""
+    context = process_context()
+    log = Path(f"{config.out_dir}.log")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_train, args=(trainer, config, theirs, log, dict(os.environ)), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        contender = Contender(ours, log)
+        contender.take(0)
+        contender.take(WARMUP_STEPS)
+        contender.steps_per_turn = max(round(TURN_S / contender.take(1)), 1)
+        yield contender
+    finally:
+        ours.close()  # which ends the trainer at its turnstile
+        process.join(10)
+        process.kill()
+        process.join()
+
+
+def race(contenders: Sequence[Contender], seconds: float) -> None:
+    """Until the first has trained for `seconds`."""
+    first = contenders[0]
+    for contender in contenders:
+        contender.step_seconds = []
+    while len(first.step_seconds) < MIN_TURNS or sum(first.step_seconds) * first.steps_per_turn < seconds:
+        for contender in contenders:
+            contender.step_seconds.append(contender.take(contender.steps_per_turn))
+
+
+def _train(trainer: Trainer, config: RunConfig, pipe: Any, log: Path, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    with log.open("wb") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    run_command(lambda _: bool(trainer(config, Turnstile(pipe))))

@@ -1,0 +1,89 @@
+"""A config's size, cost and memory on some hardware, and a layout that fits it."""
+
+import itertools
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from normlab.configs.schema import RunConfig
+from normlab.perf.plan.footprint import Footprint
+from normlab.perf.plan.records import Fit, Plan
+from normlab.training.costs import GPUS, flops_per_token, gpu_named
+from normlab.training.hardware import choose_precision
+from normlab.training.preflight import choose_micro_batch_size
+
+USABLE_SHARE = 0.8  # of the memory: the estimate may be 20% off
+DEFAULT_GPU = "H100"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device: str
+    ranks: int
+    memory_bytes: float
+    peak_flops: float | None
+
+    @classmethod
+    def of(cls, name: str | None, ranks: int | None) -> "Target":
+        """Unless it is named, the hardware at hand; or, where GPUs are asked for and there is none, an H100."""
+        if name is None and torch.cuda.is_available():
+            known, card = gpu_named(torch.cuda.get_device_name()), torch.cuda.get_device_properties()
+            peak = GPUS[known].tflops * 1e12 if known else None
+            return cls(card.name, "cuda", ranks or torch.cuda.device_count(), card.total_memory, peak)
+        if name == "cpu" or not (name or ranks):
+            return cls("cpu", "cpu", ranks or 1, psutil.virtual_memory().total / (ranks or 1), None)
+        gpu = GPUS[name or DEFAULT_GPU]
+        return cls(name or DEFAULT_GPU, "cuda", ranks or 1, gpu.memory_gb * 1e9, gpu.tflops * 1e12)
+
+
+def budget(config: RunConfig, vocab_size: int, target: Target, mfu: float) -> Plan:
+    train = config.train
+    micro_batch_size = choose_micro_batch_size(config, target.ranks)
+    is_elsewhere = target.device == "cuda" and config.requested_precision is None
+    precision = "bf16" if is_elsewhere else choose_precision(config, torch.device(target.device))
+    footprint = Footprint(config, vocab_size, target.device, precision, target.ranks)
+    tokens = train.steps * train.batch_size * config.model.seq_len
+    flops = tokens * flops_per_token(config.model, vocab_size)
+    gpu_hours = flops / (target.peak_flops * mfu) / 3600 if target.peak_flops else None
+    by_stage = {
+        stage: footprint.peak_bytes(stage, micro_batch_size, train.activation_checkpointing) for stage in range(4)
+    }
+    return Plan(
+        params=footprint.params,
+        vocab_size=vocab_size,
+        tokens=tokens,
+        flops=flops,
+        checkpoint_gb=footprint.checkpoint_bytes / 1e9,
+        hardware=target.name,
+        gpus=target.ranks,
+        memory_gb=target.memory_bytes / 1e9,
+        precision=precision,
+        mfu=mfu if gpu_hours else None,
+        gpu_hours=gpu_hours,
+        micro_batch_size=micro_batch_size,
+        memory_gb_by_stage={str(stage): size / 1e9 for stage, size in by_stage.items()},
+        fit=_fit(config, footprint, target),
+    )
+
+
+def _fit(config: RunConfig, footprint: Footprint, target: Target) -> Fit | None:
+    """Recomputing costs most, then ZeRO 3, then a small micro-batch. Stage 1 overlaps its exchange, and 0 does not."""
+    train = config.train.model_copy(update={"micro_batch_size": None})
+    unset = config.model_copy(update={"train": train, "deepspeed": {}})  # either may choose the micro-batch
+    largest = choose_micro_batch_size(unset, target.ranks)
+    share = config.train.batch_size // target.ranks
+    sizes = [size for size in range(largest, 0, -1) if share % size == 0]
+    if target.ranks == 1:
+        stage_groups = [[0]]
+    elif target.device == "cuda":
+        stage_groups = [[1, 2], [3]]
+    else:
+        stage_groups = [[0, 1, 2], [3]]
+    for recompute, stages, size in itertools.product((False, True), stage_groups, sizes):
+        for stage in stages:
+            needed = footprint.peak_bytes(stage, size, recompute)
+            if needed <= USABLE_SHARE * target.memory_bytes:
+                return Fit(stage, size, recompute, needed / 1e9)
+    return None

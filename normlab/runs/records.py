@@ -1,0 +1,75 @@
+"""A run's summary and a row of its metrics: the stored JSON, with typed attributes."""
+
+from typing import TYPE_CHECKING, Any, Literal
+
+from normlab.common.storage import Json
+
+Status = Literal["running", "finished", "interrupted", "pruned", "crashed"]
+VerdictName = Literal["stable", "spiky", "stalled", "diverged"]
+LAYER_PREFIX = "layer_"
+
+
+class StoredRecord(dict[str, Any]):
+    """A declared attribute whose key is absent is None, since an older or unfinished run may lack any."""
+
+    if not TYPE_CHECKING:  # so that a type checker knows only the declared attributes
+
+        def __getattr__(self, name: str) -> Any:
+            if name in type(self).__annotations__ or name in self:
+                return self.get(name)
+            raise AttributeError(f"{type(self).__name__} has no {name}")
+
+
+class Summary(StoredRecord):
+    """summary.json. Losses are in nats per token."""
+
+    status: Status
+    steps: int
+    error: str | None
+    verdict: VerdictName | None
+    verdict_reason: str | None
+    verdict_rule: int | None
+    post_mortem: Json | None
+    val_loss: float | None
+    initial_loss: float | None
+    unigram_loss: float | None
+    bigram_loss: float | None
+    skipped_steps: int | None
+    params: int | None
+    vocab_size: int | None
+    epochs: float | None
+    train_s: float | None
+    tokens_per_s: float | None
+    peak_memory_mb: float | None
+    attention_kernel: str | None
+    device: str | None
+    world_size: int | None
+    micro_batch_size: int | None
+    zero_stage: int | None
+    precision: str | None
+    compiled: bool | None
+    threads: int | None
+    data_sha256: str | None
+    tokenizer_sha256: str | None
+    lineage: list[Json] | None
+
+
+class MetricsRow(StoredRecord):
+    """A line of metrics.jsonl. A number that was not finite is None."""
+
+    step: int
+    loss: float | None
+    lr: float | None
+    grad_norm: float | None  # before clipping
+    batch_unigram_loss: float | None
+    tokens: int | None  # seen so far
+    step_s: float | None
+    loss_scale: float | None
+    skipped: Literal["non_finite", "loss_scale", "spike"] | None
+    val_loss: float | None
+    sample: str | None
+
+    @property
+    def layers(self) -> dict[str, list[float | None]]:
+        """Each measure of a monitored step, with a number per block."""
+        return {key.removeprefix(LAYER_PREFIX): values for key, values in self.items() if key.startswith(LAYER_PREFIX)}

@@ -1,0 +1,1 @@
+"""Many runs: sweeps, their reports, forecasts and reproductions."""

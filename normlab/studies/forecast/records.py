@@ -1,0 +1,51 @@
+"""A placement's forecast, as forecast.json holds it. docs/forecast.md explains each field."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from normlab.common.records import Record
+from normlab.common.storage import Json
+from normlab.studies.forecast.laws import Prediction
+
+Kind = Literal["estimate", "bound", "declined"]
+
+
+@dataclass(frozen=True, eq=False)
+class Extrapolation(Record):
+    """The target's size over the ladder's largest."""
+
+    params: float
+    n_layer: float
+    d_model: float
+    steps: float
+
+
+@dataclass(eq=False)
+class Forecast(Record):
+    kind: Kind
+    max_usable_lr: float | None
+    low: float | None
+    high: float | None
+    reason: str
+    safety: str
+    doubts: list[str]
+    fp16_overflows: bool | None
+    launch_lr: float | None
+    extrapolation: Extrapolation
+    holdout_ratio: float | None
+    largest_rung_lr: float | None
+    laws: dict[str, Prediction | None]
+    rungs: list[Json]  # rows of rungs.csv
+    outcome: Json | None = None  # the target's own row, once it has been trained
+    launch_config: str | None = None
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "Forecast":
+        laws = {name: Prediction(**law) if law else None for name, law in entry["laws"].items()}
+        return cls(**{**entry, "laws": laws, "extrapolation": Extrapolation(**entry["extrapolation"])})
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key not in self:
+            raise KeyError(key)
+        setattr(self, key, value)

@@ -1,0 +1,128 @@
+"""A whole probe: the models to look at, and its folder. Mistakes are found before torch is imported."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from normlab.common.command import progress_bar
+from normlab.common.errors import InputError
+from normlab.common.ownership import Contents, OutputFolder
+from normlab.common.storage import Json
+from normlab.configs.loading import load_config
+from normlab.configs.schema import RunConfig
+from normlab.data.batches import Batches
+from normlab.data.corpus import open_corpus
+from normlab.hf.pretrained import Pretrained
+from normlab.training.preflight import choose_micro_batch_size
+
+FORMAT_VERSION = 1
+TRAINED_CONTEXT = 256
+TRAINED_BATCH_SIZE = 4
+MAX_MODELS = 10_000
+_FIGURE_GLOBS = tuple(
+    f"{measure}-{view}.svg" for measure in ("grad_norm", "residual_rms") for view in ("[0-9]*-blocks", "by-depth")
+)
+
+
+def fresh_configs(
+    name: str, overrides: Sequence[str], placements: Sequence[str], depths: Sequence[int], seeds: Sequence[int]
+) -> list[RunConfig]:
+    count = len(placements) * len(depths) * len(seeds)
+    if count > MAX_MODELS:
+        raise InputError(f"The probe has {count:,} models, and the limit is {MAX_MODELS:,}. Split it.")
+    return [
+        load_config(name, [*overrides, f"model.placement={placement}", f"model.n_layer={depth}", f"train.seed={seed}"])
+        for placement, depth, seed in itertools.product(placements, sorted(depths), seeds)
+    ]
+
+
+def trained_config(source: Pretrained, base: RunConfig, seed: int) -> RunConfig:
+    """The config with the model's shape and tokenizer. Unless it says otherwise, a batch is small."""
+    asked = base.model.seq_len if "seq_len" in base.model.model_fields_set else TRAINED_CONTEXT
+    batch_size = base.train.batch_size if "batch_size" in base.train.model_fields_set else TRAINED_BATCH_SIZE
+    sections = {
+        "model": source.config.model_copy(update={"seq_len": min(asked, source.config.seq_len)}),
+        "data": base.data.model_copy(update={"tokenizer": str(source.tokenizer_path)}),
+        "train": base.train.model_copy(update={"seed": seed, "batch_size": batch_size}),
+    }
+    return base.model_copy(update=sections)
+
+
+def run_probe(configs: list[RunConfig], source: Pretrained | None, out: Path) -> str:
+    """Of `source` on each config's batch, or else of each config's fresh model. Returns what the terminal shows."""
+    output = OutputFolder(out, Contents("probe.json", _FIGURE_GLOBS))
+    output.check()
+    rows = _measure(configs, source)
+
+    from normlab.studies.probing import fit_growth
+
+    fits = fit_growth(rows)
+    output.write_record({"fits": fits, "rows": rows}, FORMAT_VERSION)
+    _write_figures(rows, output)
+    return _as_text(fits, configs[0].model.norm, out)
+
+
+def _measure(configs: list[RunConfig], source: Pretrained | None) -> list[Json]:
+    corpus = open_corpus(configs[0].data)
+    micro_batch_size = choose_micro_batch_size(configs[0], 1)
+    if source and corpus.tokenizer.sha256 != source.tokenizer.sha256:
+        raise InputError("data.source holds the tokens of another tokenizer than the model's. Give it the text itself.")
+    batches = [Batches(corpus, c.model.seq_len, c.train.batch_size, c.train.seed).rows(1) for c in configs]
+
+    import torch
+
+    from normlab.common.devices import pick_device
+    from normlab.hf.loading import build_model
+    from normlab.model.decoder import Decoder
+    from normlab.model.init import initialise
+    from normlab.studies.probing import measure_layers
+
+    trained = build_model(source) if source else None
+    rows = []
+    for config, batch in zip(progress_bar("probe", iterable=configs, delay=1), batches, strict=True):
+        model = trained or initialise(Decoder(config.model, corpus.tokenizer.vocab_size), config.train.seed)
+        if source and source.start_id is not None:
+            batch[:, 0] = source.start_id
+        about = {"placement": config.model.placement, "n_layer": config.model.n_layer, "seed": config.train.seed}
+        end_id = corpus.tokenizer.end_id if config.train.document_mask else None
+        measures = measure_layers(model.to(pick_device(0)), torch.from_numpy(batch), micro_batch_size, end_id)
+        init = "trained" if source else config.model.init_scheme
+        rows.append({**about, "init": init, "norm": config.model.norm, **measures})
+    return rows
+
+
+def _write_figures(rows: list[Json], output: OutputFolder) -> None:
+    from normlab.common.plotting import as_svg
+    from normlab.studies.probing import MEASURES, by_block, by_depth
+
+    depths = sorted({row["n_layer"] for row in rows})
+    inits = " or ".join(dict.fromkeys(row["init"] for row in rows))
+    norm = rows[0]["norm"]
+    conditions = f"trained, {norm}" if inits == "trained" else f"{inits} init, {norm}"
+    figures = {}
+    for measure in MEASURES:
+        for depth in depths:
+            at_depth = [row for row in rows if row["n_layer"] == depth]
+            figure = by_block(at_depth, measure, f"{depth} blocks, {conditions}")
+            figures[f"{measure}-{depth}-blocks.svg"] = as_svg(figure)
+        if len(depths) > 1:
+            figures[f"{measure}-by-depth.svg"] = as_svg(by_depth(rows, measure, conditions))
+    for name, svg in figures.items():
+        output.write(name, svg)
+    for pattern in _FIGURE_GLOBS:  # an earlier probe's would pass for this one's
+        output.remove(pattern, keep=figures)
+
+
+def _as_text(fits: list[Json], norm: str, out: Path) -> str:
+    from normlab.studies.probing import MEASURES
+    from normlab.studies.report.tables import Table, number
+
+    columns = [f"{measure}_{part}" for measure in MEASURES for part in ("first", "last", "growth", "depth_exponent")]
+    header = [title for name in ("gradient", "residual") for title in (f"{name}: first", "last", "growth", "k")]
+    cells = [[fit["placement"], fit["init"], *(number(fit[column]) for column in columns)] for fit in fits]
+    lines = [
+        Table(["placement", "init", *header], cells).as_text(),
+        f"First and last of {fits[0]['n_layer']} blocks, with {norm}. growth = log(last / first) / L; last ∝ L^k.",
+        f"Rows and plots: {out}",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,253 @@
+"""Runs grouped into arms, and arms into contests and into families that differ only in warmup."""
+
+import itertools
+import json
+import math
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any, TypeVar
+
+from normlab.common.storage import Json
+from normlab.studies.report import statistics
+from normlab.studies.report.runs import RATE, SEED, WARMUP, Run
+from normlab.studies.sweep.identity import is_execution_key
+
+USABLE_SHARE = 0.9
+TRAINS_SHARE = 0.5
+SENSITIVITY_RATES = (3e-4, 3e-1)
+Item = TypeVar("Item")
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def spelled(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:g}" if isinstance(value, float) else json.dumps(value)
+
+
+def label_of(settings: Json, leave_out: Iterable[str] = ()) -> str:
+    """Such as "post, init=gpt2"."""
+    shown = {key: value for key, value in settings.items() if key not in leave_out}
+    parts = [spelled(shown.pop("model.placement"))] if "model.placement" in shown else []
+    return ", ".join(parts + [f"{key.partition('.')[2]}={spelled(value)}" for key, value in shown.items()])
+
+
+def is_usable(run: Run, best_gain: float) -> bool:
+    return run.has_learned and run.gain >= USABLE_SHARE * best_gain
+
+
+def is_trained_by(run: Run, best_gain: float) -> bool:
+    """Whether a warmup was enough for it."""
+    return run.has_learned and run.gain >= TRAINS_SHARE * best_gain
+
+
+@dataclass(eq=False)
+class Arm:
+    """One choice of every setting but the rate and the seed."""
+
+    settings: Json  # those that tell it from the others
+    runs: dict[float, dict[int, Run]]  # by rate and seed
+
+    @cached_property
+    def scores(self) -> statistics.ByRate:
+        return {rate: {seed: run.score for seed, run in runs.items()} for rate, runs in self.runs.items()}
+
+    @cached_property
+    def best_rate(self) -> float:
+        return statistics.best_rate(self.scores)
+
+    @property
+    def best_runs(self) -> list[Run]:
+        return list(self.runs[self.best_rate].values())
+
+    @property
+    def example(self) -> Run:
+        return self.best_runs[0]
+
+    @property
+    def recorded_runs(self) -> list[Run]:
+        """Those at the best rate whose metrics could be read."""
+        return [run for run in self.best_runs if len(run.history)]
+
+    @property
+    def loss(self) -> float:
+        return fmean(run.score for run in self.best_runs)
+
+    @property
+    def gain(self) -> float:
+        return fmean(run.gain for run in self.best_runs)
+
+    @property
+    def has_learned(self) -> bool:
+        return all(run.has_learned for run in self.best_runs)
+
+    @property
+    def warmup(self) -> int:
+        return self.example.config.schedule.warmup_steps
+
+    @property
+    def conditions(self) -> str:
+        model = self.example.config.model
+        has_norms = model.has_embed_norm or model.layout.final_norm or model.layout.mlp or model.layout.attention
+        return f"{model.init_scheme} init and {model.norm if has_norms else 'no norm'}"
+
+    @property
+    def grid_conditions(self) -> tuple[str, str]:
+        """As configured: a placement with its own init still competes with those that it was run beside."""
+        return self.example.config.model.init, self.example.config.model.norm
+
+    def label(self, leave_out: Iterable[str] = ()) -> str:
+        return label_of({"model.placement": self.example.config.model.placement} | self.settings, leave_out)
+
+    @property
+    def edge(self) -> str | None:
+        if len(self.runs) > 1 and self.has_learned:
+            return {min(self.runs): "lowest", max(self.runs): "highest"}.get(self.best_rate)
+        return None
+
+    def passes(self, rate: float) -> bool:
+        """Whether each seed that ran at this rate gains 90% of what it gains at the best."""
+        best = self.runs[self.best_rate]
+        return all(
+            is_usable(run, best[seed].gain if seed in best else self.gain) for seed, run in self.runs[rate].items()
+        )
+
+    @property
+    def max_usable_rate(self) -> float | None:
+        """Upward from the best rate, the last that passes and has every seed."""
+        passing = itertools.takewhile(self.passes, sorted(rate for rate in self.runs if rate >= self.best_rate))
+        return max((rate for rate in passing if len(self.runs[rate]) == len(self.best_runs)), default=None)
+
+    @property
+    def sensitivity(self) -> float:
+        """Wortsman et al.'s: the mean over rates of min(final loss, initial loss), less the best."""
+        low, high = SENSITIVITY_RATES
+        losses = [
+            fmean(min(run.score, run.initial_loss) for run in runs.values())
+            for rate, runs in self.runs.items()
+            if low <= rate <= high
+        ]
+        return fmean(losses) - min(losses) if len(losses) > 1 else math.nan
+
+
+@dataclass(eq=False)
+class Contest:
+    """Arms with the same warmup, size, tokens and budget."""
+
+    arms: list[Arm]
+
+    def __post_init__(self) -> None:
+        self.leader, self.differences = statistics.rank({arm: arm.scores for arm in self.arms})
+        self.arms = [self.leader, *self.differences]
+
+    @property
+    def winner(self) -> Arm | None:
+        is_clear = bool(self.differences) and all(each.is_clear for each in self.differences.values())
+        return self.leader if is_clear and self.leader.has_learned else None
+
+    @cached_property
+    def by_conditions(self) -> list["Contest"]:
+        """The contest again within each init and norm, where there are several with rivals."""
+        groups = grouped(self.arms, lambda arm: arm.grid_conditions)
+        if len(groups) == 1 or min(map(len, groups)) == 1:
+            return []
+        return [Contest(group) for group in sorted(groups, key=lambda group: group[0].grid_conditions)]
+
+    @property
+    def shared_keys(self) -> list[str]:
+        first = self.leader.settings
+        return [
+            key for key in first if key != "model.placement" and all(a.settings[key] == first[key] for a in self.arms)
+        ]
+
+
+@dataclass(eq=False)
+class Family:
+    """Arms that differ only in warmup, shortest first."""
+
+    arms: list[Arm]
+
+    @property
+    def whole_arms(self) -> list[Arm]:
+        """Those with every seed: a search leaves some with fewer."""
+        return [arm for arm in self.arms if len(arm.best_runs) == max(len(each.best_runs) for each in self.arms)]
+
+    @property
+    def best(self) -> Arm:
+        return min(self.whole_arms, key=lambda arm: arm.loss)
+
+    @property
+    def label(self) -> str:
+        return self.best.label([WARMUP])
+
+    @property
+    def least_warmup(self) -> int | None:
+        """The least with which, at its best rate, every seed learns and gains half of what the best warmup gains."""
+        trains = (arm for arm in self.whole_arms if all(is_trained_by(run, self.best.gain) for run in arm.best_runs))
+        return next((arm.warmup for arm in trains), None)
+
+
+def distinguishing_keys(runs: list[Run], grid_keys: list[str]) -> list[str]:
+    """The grid's keys, and any other that can change a result and in which the runs differ."""
+    ignored = [SEED, "model.custom_placements", *(f"{key}." for key in grid_keys)]  # a placement is told by its name
+    if len({run.summary.get("data_sha256", run.name) for run in runs if run.is_done}) == 1:
+        ignored.append("data.")
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    relevant = [key for key in keys if not is_execution_key(key) and not key.startswith(tuple(ignored))]
+    differing = [key for key in relevant if len({spelled(run.settings.get(key)) for run in runs}) > 1]
+    return list(dict.fromkeys([*grid_keys, *differing]))
+
+
+def settings_of(run: Run, keys: list[str]) -> Json:
+    def value(key: str) -> Any:
+        found: Any = dump
+        for part in key.split("."):
+            found = found.get(part) if isinstance(found, dict) else None
+        return found
+
+    dump = run.config.model_dump(mode="json")
+    return {key: value(key) for key in keys}
+
+
+def comparison_basis(run: Run) -> Json:
+    """What two runs must share for their losses to be compared."""
+    config, summary = run.config, run.summary
+    return {
+        "tokenizer": summary.get("tokenizer_sha256") or (config.data.tokenizer, config.data.vocab_size),
+        "data": summary.get("data_sha256") or tuple(config.data.sources),
+        "budget": config.train.steps * config.train.batch_size * config.model.seq_len,
+        "validation tokens": config.train.eval_tokens,
+    }
+
+
+def form_arms(runs: list[Run], keys: list[str]) -> tuple[list[Arm], list[Run]]:
+    """The arms of the finished runs, and the runs that merely repeat another's settings and seed."""
+    arms: dict[str, Arm] = {}
+    repeats = []
+    for run in sorted((run for run in runs if run.is_done), key=lambda run: run.config.optim.lr):
+        settings = settings_of(run, [key for key in keys if key != RATE])
+        arm = arms.setdefault(json.dumps([settings, comparison_basis(run)]), Arm(settings, {}))
+        if arm.runs.setdefault(run.config.optim.lr, {}).setdefault(run.config.train.seed, run) is not run:
+            repeats.append(run)
+    return list(arms.values()), repeats
+
+
+def form_contests(arms: list[Arm]) -> list[Contest]:
+    def terms(arm: Arm) -> Hashable:
+        model = arm.example.config.model
+        return arm.warmup, model.n_layer, model.d_model, model.d_ff, *comparison_basis(arm.example).values()
+
+    return [Contest(group) for group in grouped(sorted(arms, key=lambda arm: arm.warmup), terms)]
+
+
+def form_families(arms: list[Arm]) -> list[Family]:
+    groups = grouped(arms, lambda arm: (arm.label([WARMUP]), *comparison_basis(arm.example).values()))
+    return [Family(sorted(group, key=lambda arm: arm.warmup)) for group in groups]

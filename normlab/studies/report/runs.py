@@ -1,0 +1,186 @@
+"""Run folders, read into what a report needs."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from normlab.common.errors import InputError, NewerFormat
+from normlab.common.storage import Json, read_json
+from normlab.configs.loading import flatten
+from normlab.configs.schema import RunConfig
+from normlab.runs import sweep_files as folders
+from normlab.runs.folder import RunFolder
+from normlab.runs.history import History
+
+RATE, WARMUP, SEED = "optim.lr", "schedule.warmup_steps", "train.seed"
+_RUN_FILES = {"summary.json", "config.yaml", "metrics.jsonl"}
+
+
+@dataclass(eq=False)
+class Run:
+    name: str
+    path: Path
+    config: RunConfig
+    summary: Json
+    history: History
+    damage: str | None = None  # what is wrong with its metrics. Its history is then empty, and its result stands
+
+    @classmethod
+    def read(cls, folder: RunFolder, name: str) -> "Run":
+        config, summary = read_record(folder)
+        steps = summary["steps"] if summary["status"] in ("finished", "pruned") else 0
+        try:
+            return cls(name, folder.path, config, summary, read_history(folder, summary, steps))
+        except InputError as error:
+            return cls(name, folder.path, config, summary, History(summary.get("unigram_loss") or math.nan), str(error))
+
+    @cached_property
+    def settings(self) -> Json:
+        """Every setting by its dotted key."""
+        return flatten(self.config.model_dump(mode="json", exclude={"out_dir"}))
+
+    @property
+    def is_done(self) -> bool:
+        return self.summary["status"] in ("finished", "pruned")
+
+    @property
+    def outcome(self) -> str:
+        return (self.summary["verdict"] or "undecided") if self.is_done else self.summary["status"]
+
+    @property
+    def has_learned(self) -> bool:
+        return self.outcome in ("stable", "spiky")
+
+    @cached_property
+    def initial_loss(self) -> float:
+        """Where even the first loss was not finite, that of a uniform guess."""
+        first = self.history.losses[0] if len(self.history) else self.summary.get("initial_loss") or math.nan
+        return float(first) if math.isfinite(first) else math.log(self.summary.get("vocab_size", 2))
+
+    @property
+    def score(self) -> float:
+        """The validation loss. A diverged run scores its initial loss, so that it weighs on every mean."""
+        return self.initial_loss if self.outcome == "diverged" else self.summary["val_loss"]
+
+    @property
+    def gain(self) -> float:
+        return self.history.unigram_loss - self.score
+
+
+@dataclass
+class RunSet:
+    """The runs that a command was given."""
+
+    runs: list[Run]
+    grid_keys: list[str]
+    not_started: int
+    is_searched: bool = False
+    unreadable: list[str] = field(default_factory=list)  # what is wrong with each folder that gave no run
+
+    def warnings(self) -> list[str]:
+        """A sentence for each run, or kind of run, that is missing from the results or is only partly in them."""
+        statuses = Counter(run.outcome for run in self.runs if not run.is_done)
+        warnings = [
+            f"{count} run(s) are {status}, and are left out of every mean. Start them again to finish them."
+            for status, count in statuses.items()
+        ]
+        if self.not_started:
+            warnings.append(f"{self.not_started} run(s) of the sweep have not started.")
+        warnings += [f"A damaged run is left out: {problem}" for problem in self.unreadable]
+        warnings += [f"{run.name} has no curves or layer measures: {run.damage}" for run in self.runs if run.damage]
+        return warnings
+
+
+def has_started(folder: RunFolder) -> bool:
+    """Before a run has written its config, its folder holds at most a log, a job and a summary of no steps."""
+    if folder.config_path.exists() or folder.metrics_path.exists():
+        return True
+    return folder.exists() and folder.summary().get("steps") != 0
+
+
+def read_record(folder: RunFolder) -> tuple[RunConfig, Json]:
+    """A run's config and summary. An InputError names the file that is damaged."""
+    summary = folder.summary()
+    if not _is_whole(summary):
+        raise InputError(f"{folder.path / 'summary.json'} is damaged: it lacks the run's result. Restore the file.")
+    try:
+        config = folder.config()
+    except (InputError, OSError) as error:
+        raise InputError(f"{folder.config_path} is damaged ({str(error).rstrip('.')}). Restore the file.") from None
+    if "monitor" not in config.model_fields_set:  # it follows all that decides a result, which would read as defaults
+        raise InputError(f"{folder.config_path} is damaged: it is cut short. Restore the file.")
+    return config, summary
+
+
+def read_history(folder: RunFolder, summary: Json, steps: int) -> History:
+    """It must have that many steps or more."""
+    try:
+        history = History(summary.get("unigram_loss") or math.nan, folder.metrics())
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(f"{folder.metrics_path} is damaged: a line is not a step's. Restore the file.") from None
+    if len(history) < steps:
+        problem = f"has {len(history):,} of {steps:,} steps" if folder.metrics_path.exists() else "is missing"
+        raise InputError(f"{folder.metrics_path} {problem}. Restore the file.")
+    return history
+
+
+def find_runs(paths: Sequence[str | Path]) -> RunSet:
+    """The runs at or below each path. Of a sweep, those of its present grid."""
+    run_folders: dict[Path, RunFolder] = {}
+    sweeps: list[Json] = []
+    for path in (Path(path).expanduser() for path in paths):
+        below = _folders_below(path, sweeps)
+        if not any(folder.exists() or folder.config_path.exists() for folder in below):
+            raise InputError(f"There is no run in {path}. Give a run's out_dir, a sweep, or a folder of runs.")
+        run_folders |= {folder.path.resolve(): folder for folder in below}
+    found = RunSet(
+        runs=[],
+        grid_keys=list(dict.fromkeys(key for sweep in sweeps for key in sweep["keys"])),
+        not_started=0,
+        is_searched=any(sweep.get("search") for sweep in sweeps),
+        unreadable=[problem for sweep in sweeps for problem in sweep.get("damaged", {}).values()],
+    )
+    root = os.path.commonpath([path.parent for path in run_folders])
+    for path, folder in run_folders.items():
+        try:
+            if has_started(folder):
+                found.runs.append(Run.read(folder, str(path.relative_to(root))))
+            else:
+                found.not_started += 1
+        except NewerFormat:
+            raise
+        except InputError as error:
+            found.unreadable.append(str(error))
+    if found.unreadable and not found.runs:
+        raise InputError(f"No run can be read. {found.unreadable[0]}")
+    return found
+
+
+def _is_whole(summary: Json) -> bool:
+    if not ({"status", "verdict", "val_loss"} <= summary.keys() and isinstance(summary.get("steps"), int)):
+        return False
+    has_loss = summary["status"] in ("finished", "pruned") and summary["verdict"] != "diverged"
+    return isinstance(summary["val_loss"], int | float) or not has_loss
+
+
+def _folders_below(path: Path, sweeps: list[Json]) -> list[RunFolder]:
+    """It adds the record of each sweep that it meets to `sweeps`."""
+    found = []
+    for parent, children, files in os.walk(path):
+        children.sort()
+        run_files = _RUN_FILES.intersection(files)
+        if folders.is_sweep_folder(Path(parent)):
+            sweep = read_json(Path(parent, folders.SWEEP_FILE), folders.SWEEP_VERSION)
+            found += [RunFolder(Path(parent, name)) for name in sweep["runs"]]
+            sweeps.append(sweep)
+            children.clear()
+        elif len(run_files) > 1:
+            found.append(RunFolder(Path(parent)))
+            children.clear()
+        elif "summary.json" in run_files:  # it may be another tool's, with runs below it
+            found.append(RunFolder(Path(parent)))
+    return found

@@ -1,0 +1,98 @@
+"""Finding an edge along one key of a grid without running all of it.
+
+The functions keep no state: given the runs so far, each names those to do next, and none once the edge is found.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from normlab.diagnostics.first_rule import LEARNED
+from normlab.studies.report.arms import Arm, is_trained_by, is_usable
+from normlab.studies.report.runs import Run
+
+SCAN_STRIDE = 3
+Trial = tuple[int, int]  # the place of a value in the ascending list, and a seed
+Done = Mapping[Trial, Run]
+
+
+def toward_largest_rate(count: int, seeds: Sequence[int], done: Done) -> list[Trial]:
+    """The best rate on the first seed, then every seed there, then bisection upward."""
+    best, missing = _golden_section(-1, (count - 1) // 2, count, seeds[0], done)
+    if not missing and not done[best, seeds[0]].has_learned:
+        best, missing = _scan(count, seeds[0], done) or (best, [])
+    if missing:
+        return missing
+    while True:
+        if missing := [(best, seed) for seed in seeds if (best, seed) not in done]:
+            return missing
+        runs = [done[best, seed] for seed in seeds]
+        is_sound = all(is_usable(run, max(each.gain for each in runs)) for run in runs)
+        # The first seed's best may lie on the very edge, where another seed fails.
+        if is_sound or best == 0 or not any(run.has_learned for run in runs):
+            break
+        lower = [done.get((best - 1, seed)) for seed in seeds]
+        if None not in lower and sum(run.score for run in lower if run) >= sum(run.score for run in runs):
+            break
+        best -= 1
+    by_place: dict[float, dict[int, Run]] = {}
+    for (place, seed), run in done.items():
+        by_place.setdefault(place, {})[seed] = run
+    arm = Arm({}, by_place)
+    if not arm.has_learned:
+        return []
+    gains = {seed: run.gain for seed, run in by_place[arm.best_rate].items()}
+    return _bisect(range(int(arm.best_rate), count), seeds, done, lambda run, seed: is_usable(run, gains[seed]))
+
+
+def toward_least_warmup(count: int, seeds: Sequence[int], done: Done) -> list[Trial]:
+    """Every seed at the longest warmup, then bisection downward."""
+    if missing := [(count - 1, seed) for seed in seeds if (count - 1, seed) not in done]:
+        return missing
+    whole = [place for place in range(count) if all((place, seed) in done for seed in seeds)]
+    best_gain = max(sum(done[place, seed].gain for seed in seeds) for place in whole) / len(seeds)
+    trains = [place for place in whole if all(is_trained_by(done[place, seed], best_gain) for seed in seeds)]
+    return (
+        _bisect(range(min(trains), -1, -1), seeds, done, lambda run, _: is_trained_by(run, best_gain)) if trains else []
+    )
+
+
+def _scan(count: int, seed: int, done: Done) -> tuple[int, list[Trial]] | None:
+    """Where golden section found nothing that learns. A run also stalls at a rate far too low, as Sandwich does."""
+    places = range(count - 1, -1, -SCAN_STRIDE)
+    if missing := [(place, seed) for place in places if (place, seed) not in done]:
+        return 0, missing
+    best = min(places, key=lambda place: done[place, seed].score)
+    if not done[best, seed].has_learned:
+        return None
+    return _golden_section(max(best - SCAN_STRIDE, -1), best, min(best + SCAN_STRIDE, count), seed, done)
+
+
+def _golden_section(low: int, best: int, high: int, seed: int, done: Done) -> tuple[int, list[Trial]]:
+    """The best place lies strictly between `low` and `high`."""
+    while (best, seed) in done and high - low > 2:
+        room_above = high - best > best - low
+        other = best + max(round(0.4 * (high - best)), 1) if room_above else best - max(round(0.4 * (best - low)), 1)
+        if (other, seed) not in done:
+            return best, [(other, seed)]
+        lower, higher = sorted((best, other))
+        if _is_better(done[higher, seed], done[lower, seed]):
+            low, best = lower, higher
+        else:
+            high, best = higher, lower
+    return best, [] if (best, seed) in done else [(best, seed)]
+
+
+def _is_better(higher: Run, lower: Run) -> bool:
+    """Rates that are too high all stall at one loss, so between two failures only a clear gain leads upward."""
+    margin = 0 if higher.has_learned or lower.has_learned else LEARNED * higher.history.unigram_loss
+    return higher.score < lower.score - margin and (higher.has_learned or lower.outcome != "diverged")
+
+
+def _bisect(places: range, seeds: Sequence[int], done: Done, passes: Callable[[Run, int], bool]) -> list[Trial]:
+    """For the last of `places` at which every seed passes; the first does. The seed that failed soonest leads."""
+    trials = ((step, seed) for step in range(1, len(places)) for seed in seeds if (places[step], seed) in done)
+    failures = ((step, seed) for step, seed in trials if not passes(done[places[step], seed], seed))
+    failed, leader = next(failures, (len(places), seeds[0]))
+    passed = max(step for step in range(failed) if (places[step], leader) in done)
+    if failed - passed > 1:
+        return [(places[(passed + failed) // 2], leader)]
+    return [(places[passed], seed) for seed in seeds if (places[passed], seed) not in done]

@@ -1,0 +1,57 @@
+"""A sweep as a Slurm job array: a task for each run that is due."""
+
+import logging
+import shlex
+import sys
+from pathlib import Path
+
+from normlab.common.locking import sole_writer
+from normlab.configs.parsing import to_yaml
+from normlab.configs.study import Study
+from normlab.runs.folder import RunFolder
+from normlab.runs.sweep_files import SCRIPT_FILE, check_sweep_folder, sweep_output
+from normlab.studies.sweep.pool import LOG_FILE, prepare_attempt
+from normlab.studies.sweep.sweep_folder import RunQueue
+
+log = logging.getLogger(__name__)
+
+JOB_FILE = "job.yaml"
+_TRAIN_SCRIPT = Path(__file__).parents[2] / "tools" / "train.sbatch"
+
+
+def write_job_array(study: Study, out: Path, jobs: int | None) -> int:
+    """Returns the number of tasks."""
+    check_sweep_folder(out, SCRIPT_FILE)
+    queue = RunQueue(study, out)
+    with sole_writer(out):
+        todo = queue.due()
+        for config in todo:
+            folder = RunFolder(Path(config.out_dir))
+            if folder.exists() and (error := folder.summary().get("error")):
+                log.warning(f"{folder.path.name} is due again. Its last attempt ended with: {error}")
+            prepare_attempt(folder)
+            folder.output.write(JOB_FILE, to_yaml(config.model_dump(mode="json")))
+        if todo:
+            sweep_output(out).write(SCRIPT_FILE, _script([config.out_dir for config in todo], study.ranks, jobs))
+    return len(todo)
+
+
+def _script(folders: list[str], ranks: int, jobs: int | None) -> str:
+    """train.sbatch, with the choice of a run put between its directives and its commands."""
+    lines = _TRAIN_SCRIPT.read_text().splitlines()
+    directives = [line for line in lines if line.startswith("#SBATCH")]
+    own = [
+        f"#SBATCH --array=0-{len(folders) - 1}" + (f"%{jobs}" if jobs else ""),
+        f"#SBATCH --ntasks={ranks}",
+        "#SBATCH --output=/dev/null",
+        "",
+        f"cd {shlex.quote(str(Path.cwd()))} || exit",
+        f"NORMLAB_PYTHON={shlex.quote(sys.executable)}",
+        "runs=(",
+        *(f"    {shlex.quote(folder)}" for folder in folders),
+        ")",
+        "run=${runs[$SLURM_ARRAY_TASK_ID]}",
+        f'exec >>"$run/{LOG_FILE}" 2>&1',
+        f'set -- "--config=$run/{JOB_FILE}"',
+    ]
+    return "\n".join([lines[0], *directives, *own, *lines[lines.index(directives[-1]) + 1 :]]) + "\n"

@@ -1,0 +1,183 @@
+"""A sweep's folder: which of a study's runs are due, and running them."""
+
+import logging
+import signal
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+
+from normlab.common.command import progress_bar
+from normlab.common.errors import EXIT_RESUMABLE, InputError, NewerFormat
+from normlab.common.locking import sole_writer
+from normlab.common.storage import Json, read_json
+from normlab.configs.schema import RunConfig
+from normlab.configs.study import Study
+from normlab.runs.folder import RunFolder
+from normlab.runs.sweep_files import SWEEP_FILE, SWEEP_VERSION, check_sweep_folder, sweep_output
+from normlab.studies.report.arms import grouped
+from normlab.studies.report.runs import RATE, Run
+from normlab.studies.sweep.matching import Matching, match_runs
+from normlab.studies.sweep.pool import LOG_FILE, Attempt, Pool
+from normlab.studies.sweep.search import toward_largest_rate, toward_least_warmup
+
+log = logging.getLogger(__name__)
+
+_BEFORE_STEP_1: Json = {
+    "status": "interrupted",
+    "verdict": None,
+    "steps": 0,
+    "val_loss": None,
+    "attention_kernel": None,
+}
+
+
+def place_runs(study: Study, out: Path) -> list[RunConfig]:
+    """Each cell's config with its out_dir, checked, and with its data prepared."""
+    return _checked_matching(study, out).configs
+
+
+def unfinished(configs: list[RunConfig]) -> list[RunConfig]:
+    return [config for config in configs if _status(config) not in ("finished", "pruned")]
+
+
+def every_run_crashed(configs: list[RunConfig]) -> bool:
+    """Of those that were started: a search starts only some."""
+    return set(map(_status, configs)) - {None} == {"crashed"}
+
+
+class RunQueue:
+    """Which of a study's runs are due: all that are not done, or those that its searches need next."""
+
+    def __init__(self, study: Study, out: Path) -> None:
+        self.study = study
+        self.out = out
+        self._matching = _checked_matching(study, out)
+        self.configs = self._matching.configs
+        self._finished: dict[str, Run] = {}  # by out_dir
+
+    def due(self) -> list[RunConfig]:
+        """It also lists the sweep's runs in its folder, whose lock the caller holds."""
+        if key := self.study.search:
+            pairs = zip(self.study.cells, self.configs, strict=True)
+            searches = grouped(pairs, lambda pair: repr(pair[0].settings | {key: None}))
+            due = [config for search in searches for config in self._next_of([config for _, config in search], key)]
+            listed = [config for config in self.configs if config.out_dir in self._finished] + due
+        else:
+            due = unfinished(self.configs)
+            listed = self.configs
+        self._write_record(listed)
+        for config in due:
+            self._pin_tokens(config)
+        return due
+
+    def _next_of(self, configs: list[RunConfig], key: str) -> list[RunConfig]:
+        value_of = attrgetter(key)
+        values = sorted(set(map(value_of, configs)))
+        seeds = list(dict.fromkeys(config.train.seed for config in configs))
+        trials = {(values.index(value_of(config)), config.train.seed): config for config in configs}
+        done = {}
+        for trial, config in trials.items():
+            if config.out_dir not in self._finished and not unfinished([config]):
+                path = Path(config.out_dir)
+                self._finished[config.out_dir] = Run.read(RunFolder(path), path.name)
+            if config.out_dir in self._finished:
+                done[trial] = self._finished[config.out_dir]
+        toward = toward_largest_rate if key == RATE else toward_least_warmup
+        return [trials[trial] for trial in toward(len(values), seeds, done)]
+
+    def _write_record(self, listed: list[RunConfig]) -> None:
+        record = {
+            "keys": self.study.keys,
+            "search": self.study.search,
+            "runs": [str(Path(config.out_dir).relative_to(self.out)) for config in listed],
+            "damaged": {str(path.relative_to(self.out)): why for path, why in self._matching.damaged.items()},
+        }
+        sweep_output(self.out).write_record(record, SWEEP_VERSION)
+
+    def _pin_tokens(self, config: RunConfig) -> None:
+        """A run opens the tokens that its summary names, so a sweep stays on those it began with."""
+        folder = RunFolder(Path(config.out_dir))
+        sha256 = self._matching.earlier_tokens.get(config.out_dir)
+        if sha256 and not folder.exists():
+            folder.write_summary(_BEFORE_STEP_1 | {"data_sha256": sha256})
+
+
+def run_sweep(study: Study, out: Path, jobs: int | None = None) -> list[RunConfig]:
+    """Returns each cell's config, with its out_dir. A run that crashes is tried again by the next call."""
+    pool = Pool(study.ranks, jobs)
+    queue = RunQueue(study, out)
+    count = len(queue.configs)
+    tried = set()
+    with sole_writer(out):
+        todo = queue.due()
+        news = f"searching along {study.search}" if study.search else f"{count - len(todo)} done, {len(todo)} to go"
+        log.info(f"{count} runs: {news}, {pool.slots} at a time")
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C
+        try:
+            with progress_bar("sweep", total=None if study.search else len(todo), unit="run", disable=not todo) as bar:
+                while todo:
+                    if study.search:  # largest first, so that no core waits long for the end of a round
+                        todo.sort(key=_size, reverse=True)
+                    for attempt in pool.run_all(todo, count):
+                        log.info(f"{Path(attempt.config.out_dir).name}: {_record_outcome(attempt)}")
+                        tried.add(attempt.config.out_dir)
+                        bar.update()
+                    todo = [config for config in queue.due() if config.out_dir not in tried]
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+    return queue.configs
+
+
+def last_words(attempt: Attempt) -> str:
+    """Why this attempt ended. Its log also holds the earlier ones."""
+    if attempt.status < 0:
+        return f"ended by {signal.Signals(-attempt.status).name}"
+    with Path(attempt.config.out_dir, LOG_FILE).open("rb") as file:
+        file.seek(attempt.log_start)
+        lines = file.read().decode(errors="replace").strip().splitlines()
+    return lines[-1] if lines else f"exit status {attempt.status}"
+
+
+def _checked_matching(study: Study, out: Path) -> Matching:
+    if RunFolder(out).exists():
+        raise InputError(f"{out} has a summary.json, as a run folder does. Give the sweep a folder of its own.")
+    check_sweep_folder(out)
+    try:
+        read_json(out / SWEEP_FILE, SWEEP_VERSION)
+    except NewerFormat:
+        raise
+    except InputError:
+        pass  # it is ours or absent, and is written again from the study
+    return match_runs(study, out)
+
+
+def _status(config: RunConfig) -> str | None:
+    """None for a run that has not started, or whose summary cannot be read."""
+    try:
+        return RunFolder(Path(config.out_dir)).summary().get("status")
+    except InputError:
+        return None
+
+
+def _size(config: RunConfig) -> int:
+    return config.train.steps * config.model.n_layer * config.model.d_model
+
+
+def _record_outcome(attempt: Attempt) -> str:
+    """Returns it in a few words. A run that died without saying so is marked as crashed."""
+    folder = RunFolder(Path(attempt.config.out_dir))
+    try:
+        summary = folder.summary() if folder.exists() else _BEFORE_STEP_1
+    except InputError as error:
+        return str(error)
+    if summary["status"] in ("finished", "pruned"):
+        loss = "" if summary["val_loss"] is None else f", {summary['val_loss']:.3f}"
+        return f"{summary['verdict'] or 'no verdict'}{loss}"
+    if attempt.status == EXIT_RESUMABLE:
+        return "interrupted"
+    reason = summary.get("error") or last_words(attempt)  # the pool clears an earlier attempt's error
+    with suppress(InputError), sole_writer(folder.path):  # a run that another job holds has not crashed
+        folder.write_summary(summary | {"status": "crashed", "error": reason})
+        if not folder.config_path.exists():
+            folder.write_config(attempt.config)
+    return f"crashed: {reason}"

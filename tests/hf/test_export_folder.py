@@ -1,0 +1,130 @@
+"""What an export does to the folder that it is written into."""
+
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+import transformers
+
+import normlab
+from normlab.cli import main
+from normlab.common.errors import InputError
+from normlab.common.locking import sole_writer
+from normlab.hf.export import folding, publishing
+from normlab.hf.export.folder import Options, export
+from tests.hf.models import as_source, shaken_model
+from tests.support import ROOT
+
+USERS = {".git/HEAD": b"ref", ".gitattributes": b"* text", "notes.json": b"{}", "tokenizer/notes.txt": b"mine"}
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def add_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def write(folder, placement="pre", **options):
+    export(as_source(*shaken_model(placement=placement)), folder, Options(**options))
+
+
+def test_the_working_folder_and_a_clone_keep_their_files(trained, tmp_path, monkeypatch):
+    add_files(tmp_path, USERS)
+    monkeypatch.chdir(tmp_path)
+    command = ["export", str(trained.path), "--out", "."]
+    assert main([*command, "--own-code", "--shard-mb=0.02"]) == 0
+    assert list(tmp_path.glob("model-*")) and list(tmp_path.glob("*.py"))
+    assert main([*command, "--overwrite"]) == 0
+    assert USERS.items() <= contents(tmp_path).items()
+    assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
+
+
+def test_a_released_export_is_known_and_replaced(tmp_path, capsys):
+    stored = shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1")
+    out = stored / "export-own-code"
+    add_files(out, USERS)
+    assert main(["export", str(next(stored.glob("sweep/runs/placement=post*"))), "--out", str(out)]) == 0
+    assert "already" in capsys.readouterr().out
+    write(out)
+    write(tmp_path / "fresh")
+    assert contents(out) == contents(tmp_path / "fresh") | USERS
+
+
+@pytest.mark.parametrize("name", ["README.md", "config.json", "model.safetensors.index.json", "normlab.json"])
+def test_a_users_file_in_the_way_is_refused(trained, tmp_path, capsys, name):
+    add_files(tmp_path, {name: b"{}"})
+    assert main(["export", str(trained.path), "--out", str(tmp_path), "--overwrite"]) == 2
+    assert name in capsys.readouterr().err
+    assert contents(tmp_path) == {name: b"{}"}
+
+
+def test_a_run_is_no_destination(trained, tmp_path):
+    run = shutil.copytree(trained.path, tmp_path / "run")
+    assert main(["export", str(run), "--out", str(run), "--overwrite"]) == 2
+    assert contents(run) == contents(trained.path)
+
+
+def test_a_failed_check_leaves_the_earlier_export_whole(tmp_path, monkeypatch):
+    write(tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr(folding, "_factor", lambda *_: 1.0)
+    with pytest.raises(InputError, match="logits differ"):
+        write(tmp_path, "scaled")
+    assert contents(tmp_path) == before
+
+
+def test_at_no_moment_does_a_mix_of_two_exports_load(tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    write(out, shard_mb=0.03)
+    before = contents(out)
+    moments = []
+    replace = Path.replace
+
+    def copy_and_replace(path, target):
+        if target.is_relative_to(out) and publishing.DRAFT_FOLDER not in target.parts:
+            moments.append(shutil.copytree(out, tmp_path / f"killed-{len(moments)}"))
+        return replace(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copy_and_replace)
+        write(out, "scaled", shard_mb=0.03)
+    mixes = [folder for folder in moments if not before.items() <= contents(folder).items()]
+    assert len(mixes) > 5
+    for folder in mixes:
+        with pytest.raises(InputError):
+            normlab.load(folder)
+        with pytest.raises((ValueError, OSError)):
+            transformers.AutoModelForCausalLM.from_pretrained(folder)
+    killed = mixes[len(mixes) // 2]
+    assert (killed / publishing.DRAFT_FOLDER).is_dir() and not publishing.holds_an_export(killed)
+    write(killed, "scaled", shard_mb=0.03)
+    assert contents(killed) == contents(out)
+
+
+def test_a_dead_exports_draft_goes_and_a_live_ones_stays(tmp_path):
+    out = tmp_path / "out"
+    live = f".out.unfinished-{os.getpid()}"
+    add_files(tmp_path, {".out.unfinished-99999999/model.safetensors": b"", f"{live}/model.safetensors": b""})
+    with sole_writer(out / publishing.DRAFT_FOLDER):
+        add_files(out / publishing.DRAFT_FOLDER, {"files/model.safetensors": b"half"})
+        with pytest.raises(InputError, match="Another job"):
+            write(out)
+        assert b"half" in contents(out).values()
+    write(out)
+    assert {path.name for path in tmp_path.iterdir()} == {"out", live}
+    assert not (out / publishing.DRAFT_FOLDER).exists()
+
+
+def test_every_file_has_the_umasks_mode(tmp_path):
+    earlier = os.umask(0o027)
+    try:
+        write(tmp_path, shard_mb=0.03)
+    finally:
+        os.umask(earlier)
+    assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in contents(tmp_path)} == {0o640}

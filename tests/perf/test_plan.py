@@ -1,0 +1,105 @@
+import json
+import shutil
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from normlab.cli import main
+from normlab.configs.loading import load_config
+from normlab.configs.schema import ModelConfig
+from normlab.configs.study import load_study
+from normlab.model.decoder import Decoder
+from normlab.perf.plan.plans import plan_run
+from normlab.runs.folder import RunFolder
+from normlab.training.costs import flops_per_token, gpu_named
+from tests.support import BIN, ROOT, column, free_port, shell
+
+
+def plan(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["plan", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("name", "size"), [("124m", 124e6), ("350m", 350e6), ("1b", 1.3e9), ("7b", 6.9e9)])
+def test_each_shipped_size_builds_and_fits_a_node(capsys, name, size):
+    config = load_config(f"gpt_{name}")
+    with torch.device("meta"):
+        params = sum(parameter.numel() for parameter in Decoder(config.model, config.data.vocab_size).parameters())
+    result = plan(capsys, f"--config=gpt_{name}", "--gpus=8", "--gpu=h100")
+    assert result["params"] == params == pytest.approx(size, rel=0.02)
+    assert result["checkpoint_gb"] == 12 * params / 1e9 and result["fit"]["memory_gb"] < 80
+    assert result["gpu_hours"] == pytest.approx(6 * params * result["tokens"] / (0.4 * 989e12 * 3600), rel=0.2)
+    assert (config.model.n_layer, config.model.d_model) in [
+        (cell.config.model.n_layer, cell.config.model.d_model) for cell in load_study("gpu_ladder").cells
+    ]
+
+
+def test_a_plan_answers_by_field_and_by_key():
+    result = plan_run(load_config("gpt_124m"), "H100", 8, 0.4)
+    assert result.fit.zero_stage == result["fit"]["zero_stage"] == 1 and result.get("absent") is None
+    assert json.loads(json.dumps(result.as_json())) == result
+
+
+def test_what_cannot_fit_is_said(capsys):
+    assert plan(capsys, "--config=gpt_7b", "--gpus=1", "--gpu=A100")["fit"] is None
+
+
+def test_flops_are_what_torch_counts():
+    config = ModelConfig(n_kv_head=2, tie_embeddings=True, n_layer=2)
+    with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        Decoder(config, 99)(torch.zeros(1, 64, dtype=torch.long)).sum().backward()
+    assert counter.get_total_flops() == 64 * flops_per_token(config, 99)
+
+
+def test_data_sheets_are_found_by_cudas_names():
+    names = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-40GB", "NVIDIA L40S", "NVIDIA L40"]
+    assert list(map(gpu_named, names)) == ["H100", "H100-PCIe", "A100-40GB", "L40S", None]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (1, "model.d_model=96 model.seq_len=256 train.batch_size=32 model.n_layer=8 model.d_ff=256"),
+        (
+            2,
+            "model.d_model=768 model.n_layer=6 model.d_ff=2048 train.zero_stage=2 train.micro_batch_size=2",
+        ),
+    ],
+)
+def test_the_memory_model_is_within_a_fifth_of_a_real_run(runs, capsys, ranks, settings):
+    arguments = runs.arguments(
+        *settings.split(), "train.steps=2", "train.eval_tokens=1", "optim.lr=1e-4", "monitor.sample_tokens=0"
+    )
+    done = shell(BIN / "deepspeed", "--num_gpus", ranks, "--master_port", free_port(), ROOT / "train.py", *arguments)
+    assert done.returncode == 0, done.stderr
+    summary, result = RunFolder(runs.folder / "run").summary(), plan(capsys, *arguments, "--gpu=cpu", f"--gpus={ranks}")
+    expected = result["memory_gb_by_stage"][str(summary["zero_stage"])] * 1e9
+    assert expected == pytest.approx(summary["peak_memory_mb"] * 2**20, rel=0.2)
+
+
+def test_the_124m_model_takes_real_steps_on_two_ranks_under_zero_3(runs, tmp_path):
+    (tmp_path / "tokens").mkdir()
+    for side in ("train", "val"):
+        torch.tensor([50256, 11, 12, 13] * 200).numpy().astype("<u2").tofile(tmp_path / f"tokens/{side}.bin")
+    runs.config = "gpt_124m"
+    short = [
+        "model.seq_len=16",
+        "train.batch_size=2",
+        "train.steps=2",
+        "train.eval_tokens=16",
+        "monitor.sample_tokens=0",
+    ]
+    run = runs.train(
+        f"data.source={tmp_path / 'tokens'}", *short, "train.zero_stage=3", "train.precision=fp32", ranks=2
+    )
+    first, second = column(run, "loss")
+    assert run.summary()["params"] == pytest.approx(124e6, rel=0.01) and second < first - 0.5
+    shutil.rmtree(run.path)
+
+
+@pytest.mark.parametrize("device", ["none", "cpu"])
+def test_only_real_offloading_gets_a_warning(capsys, device):
+    assert main(["plan", "--config=gpt_124m", f"deepspeed.zero_optimization.offload_optimizer.device={device}"]) == 0
+    assert ("offloading" in capsys.readouterr().err) == (device == "cpu")

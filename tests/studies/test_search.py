@@ -1,0 +1,82 @@
+"""The search against the whole grid, on made-up losses and on real runs."""
+
+import json
+import math
+from types import SimpleNamespace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from normlab.cli import main
+from normlab.studies.report.arms import Arm
+from normlab.studies.sweep.search import toward_largest_rate, toward_least_warmup
+
+SEEDS = [0, 1, 2]
+
+
+def run_with(gain):
+    history = SimpleNamespace(unigram_loss=4.0)
+    return SimpleNamespace(gain=gain, score=4.0 - gain, has_learned=gain > 0.08, history=history, outcome=None)
+
+
+def search(toward, count, gain_at):
+    done = {}
+    while trials := toward(count, SEEDS, done):
+        assert not done.keys() & set(trials)
+        done |= {trial: run_with(gain_at(*trial)) for trial in trials}
+    return done
+
+
+def arm_of(done):
+    return Arm({}, {place: {s: run for (p, s), run in done.items() if p == place} for place, _ in done})
+
+
+@settings(max_examples=400)
+@given(st.integers(12, 30), st.floats(0, 1), st.floats(2, 12), st.lists(st.integers(0, 9), min_size=3, max_size=3))
+def test_the_rate_of_the_whole_grid_in_half_its_runs(count, where, breadth, cliffs):
+    """A parabola, and above it a stall that comes at another rate for each seed."""
+    peak = round(where * (count - 1))
+
+    def gain_at(place, seed):
+        gain = 1 - ((place - peak) / breadth) ** 2
+        return gain if place <= peak else max(gain, 0.0) * (place <= peak + cliffs[seed])
+
+    done = search(toward_largest_rate, count, gain_at)
+    grid = {(place, seed): run_with(gain_at(place, seed)) for place in range(count) for seed in SEEDS}
+    assert arm_of(done).max_usable_rate == arm_of(grid).max_usable_rate is not None
+    assert len(done) <= len(grid) / 2
+
+
+def test_a_best_rate_that_only_the_first_seed_survives_is_left():
+    done = search(toward_largest_rate, 20, lambda place, seed: (place <= (12, 10, 11)[seed]) * (0.3 + place / 20))
+    assert arm_of(done).max_usable_rate == 10
+
+
+def test_rates_that_train_above_a_stall_are_found():
+    done = search(toward_largest_rate, 23, lambda place, _: (17 <= place <= 20) * (1 - abs(place - 18) / 100))
+    assert arm_of(done).max_usable_rate == 20 and len(done) <= 23 * len(SEEDS) / 2
+
+
+@given(st.integers(14, 30), st.lists(st.integers(0, 13), min_size=3, max_size=3))
+def test_the_least_warmup_of_the_whole_grid_in_half_its_runs(count, needed):
+    done = search(toward_least_warmup, count, lambda place, seed: float(place >= needed[seed]))
+    passing = [place for place, _ in done if all(done.get((place, seed), run_with(0)).gain for seed in SEEDS)]
+    assert min(passing) == max(needed) and len(done) <= count * len(SEEDS) / 2
+
+
+def test_a_real_ladder_is_searched_and_a_second_start_runs_nothing(tiny, tmp_path):
+    rates = [round(1e-3 * math.sqrt(3) ** power, 5) for power in range(14)]
+    ladder = {"short": {"model.n_layer": 1, "train": {"steps": 30}}, "left out": {"model.n_layer": 9}}
+    study = {"base": str(tiny), "ladder": ladder, "grid": {"optim.lr": rates}, "search": "optim.lr", "seeds": [0, 1]}
+    (tmp_path / "study.json").write_text(json.dumps(study))
+    command = ["sweep", "--config", str(tmp_path / "study.json"), "rungs=[short]", "--out", str(tmp_path / "out")]
+    assert main(command) == 0
+    stamps = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/runs/*/summary.json")}
+    assert 4 < len(stamps) <= 14 and {json.loads(path.read_text())["steps"] for path in stamps} == {30}
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    arm = report["contests"][0]["arms"][0]
+    tried = [run["settings"]["optim.lr"] for run in report["runs"]]
+    assert tried.count(arm["max_usable_lr"]) == 2 and rates[rates.index(arm["max_usable_lr"]) + 1] in tried
+    assert not arm["max_usable_lr_is_bound"] and arm["lr_sensitivity"] is None
+    assert main(command) == 0
+    assert stamps == {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/runs/*/summary.json")}

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from normlab.studies.report.statistics import paired_difference, rank, spike_score
+
+
+def winners(rates, curvature, advantage=0.0, trials=1500):
+    """Who is named in each of many studies of three seeds. `rates` has each arm's count; arm 0 has the advantage."""
+    rng, named = np.random.default_rng(0), []
+    for _ in range(trials):
+        seeds = rng.normal(0, 0.05, 3)  # shared by all runs, as the batches are
+        arms = {
+            arm: {
+                rate: dict(enumerate(seeds + curvature * (rate - count // 2) ** 2 - advantage * (arm == 0) + noise))
+                for rate, noise in enumerate(rng.normal(0, 0.01, (count, 3)))
+            }
+            for arm, count in enumerate(rates)
+        }
+        leader, differences = rank(arms)
+        named.append(leader if all(each.is_clear for each in differences.values()) else None)
+    return named
+
+
+@pytest.mark.parametrize("rates", [(1, 1), (3, 3), (7, 1), (5, 5, 5, 5)])
+@pytest.mark.parametrize("curvature", [0, 0.05])
+def test_with_no_true_difference_a_winner_is_named_at_most_5_percent_of_the_time(rates, curvature):
+    assert np.mean([winner is not None for winner in winners(rates, curvature)]) <= 0.05
+
+
+def test_a_planted_difference_is_found():
+    named = winners((3, 3, 3, 3), 0.05, advantage=0.1, trials=200)
+    assert set(named) <= {0, None}
+    assert named.count(0) / len(named) >= 0.9
+
+
+def test_the_interval_is_a_paired_t_interval():
+    rival, leader = [3.1, 3.4, 3.25, 3.0], [3.0, 3.35, 3.1, 2.98]
+    found = paired_difference(dict(enumerate(rival)) | {9: 100.0}, dict(enumerate(leader)))
+    assert (found.low, found.high) == pytest.approx(stats.ttest_rel(rival, leader).confidence_interval(0.96))
+
+
+def test_the_spike_score():
+    values = np.random.default_rng(0).normal(size=5000)
+    values[[1500, 3000, 4500]] = 12
+    count = sum(
+        abs(values[i] - values[i - 1000 : i].mean()) >= 7 * values[i - 1000 : i].std() for i in range(1000, 5000)
+    )
+    assert spike_score(values) == pytest.approx(100 * count / 4000) == 0.075
+    falling = np.linspace(60, 0, 400) + values[:400] / 10
+    assert spike_score(falling) == 0
+    falling[300] += 3  # less than the trend's own spread
+    assert spike_score(falling) == pytest.approx(100 / 300)
+    assert np.isnan(spike_score(falling[:100]))

@@ -1,0 +1,43 @@
+"""What a run's summary says of it from its start."""
+
+import logging
+
+import numpy as np
+
+from normlab.common.storage import Json
+from normlab.data.batches import mean_unigram_loss
+from normlab.hf.lineage import run_lineage
+from normlab.training.preflight import Job
+from normlab.training.zero.engine import ZeroEngine
+
+log = logging.getLogger(__name__)
+
+
+def run_facts(job: Job, engine: ZeroEngine, val_rows: np.ndarray) -> Json:
+    """It also announces the run."""
+    config = job.config
+    setup = engine.setup
+    epochs = job.batches.epochs(config.train.steps)
+    log.info(
+        f"{config.model.placement}, {config.model.norm}, {config.model.init_scheme} init: "
+        f"{engine.params:,} parameters, {config.train.steps:,} steps, {' + '.join(f'{e:.3g}' for e in epochs)} epochs. "
+        f"{engine.group.world_size} {setup.device.type} rank(s) with {setup.threads} thread(s), "
+        f"ZeRO {setup.zero_stage}, {setup.precision}{', compiled' if setup.compile else ''}"
+    )
+    return {
+        "unigram_loss": mean_unigram_loss(val_rows, job.corpus.unigram_losses()),
+        "params": engine.params,
+        "vocab_size": job.corpus.tokenizer.vocab_size,
+        "epochs": max(epochs),
+        "attention_kernel": job.folder.summary().attention_kernel if job.folder.exists() else None,
+        "lineage": run_lineage(config),
+        "device": setup.device.type,
+        "world_size": engine.group.world_size,
+        "micro_batch_size": engine.micro_batch_size,
+        "zero_stage": setup.zero_stage,
+        "precision": setup.precision,
+        "compiled": setup.compile,
+        "threads": setup.threads,
+        "data_sha256": job.corpus.sha256,
+        "tokenizer_sha256": job.corpus.tokenizer.sha256,
+    }

@@ -1,0 +1,73 @@
+"""The monitor in normlab's own loop: which steps it looks at, and how it sees a sharded model."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import numpy as np
+import torch
+
+from normlab.configs.schema import RunConfig
+from normlab.diagnostics.activations import Monitor
+from normlab.diagnostics.parameter_measures import ParameterMeasures
+from normlab.model.init import derive_seed
+from normlab.runs.records import MetricsRow
+from normlab.training.loader import Batch
+from normlab.training.state import TrainState
+
+
+def seed_dropout(config: RunConfig, step: int, rank: int) -> None:
+    """By the step, so that a step can be replayed and no random state needs saving."""
+    if config.model.dropout or config.model.attention_drop_rate:
+        torch.manual_seed(derive_seed(config.train.seed, step, rank))
+
+
+class StepMonitor:
+    def __init__(self, state: TrainState) -> None:
+        self.state = state
+        self.engine = state.engine
+        self.config = state.engine.config
+        self.activations = Monitor(self.engine.model, self.engine.group)
+        shapes = {shard.name: shard.shape for shard in self.engine.shards}
+        self.parameters = ParameterMeasures(shapes, self.config.model.n_layer)
+        self._watched_step = 0
+
+    def is_due(self, step: int) -> bool:
+        """A collapse can be over in ten steps, so the start and the steps after an alarm are all looked at."""
+        monitor = self.config.monitor
+        if not monitor.every:
+            return False
+        follows_an_alarm = step - self.state.step_filter.last_alarm <= monitor.first_steps  # the start counts as one
+        return follows_an_alarm or step % monitor.every == 0 or step == self.config.train.steps
+
+    def watching(self, step: int, first_row: int) -> AbstractContextManager:
+        """Around the forward pass of a micro-batch."""
+        if not self.is_due(step) or self.engine.setup.compile:  # hooks cannot see into a compiled block
+            return nullcontext()
+        self._watched_step = step
+        return self.activations.watching(first_row)
+
+    @contextmanager
+    def measuring(self, row: MetricsRow, batch: Batch, grad_squares: np.ndarray) -> Iterator[None]:
+        """Around the update. It adds the measures to the row of a step that is due, if only by its own alarm."""
+        if not self.is_due(row.step):
+            yield
+            return
+        if self._watched_step != row.step:
+            self._replay(row.step, batch)
+        row.update(self.parameters.of_gradients(grad_squares) | self.activations.read())
+
+        engine = self.engine
+        before = {shard.name: shard.within(shard.master).clone() for shard in engine.shards if shard.counts}
+        yield
+        weights = engine.local_squares(lambda shard: before[shard.name])
+        updates = engine.local_squares(lambda shard: before[shard.name].sub_(shard.within(shard.master)))
+        row.update(self.parameters.of_weights(*engine.group.sum(torch.stack([weights, updates])).cpu().numpy()))
+
+    def _replay(self, step: int, batch: Batch) -> None:
+        """Eagerly, and with the dropout that an eager step has."""
+        seed_dropout(self.config, step, self.engine.group.rank)
+        with self.engine.inference(eager=True):
+            self.engine.model.train()
+            for first_row, micro_batch in batch.micro_batches.items():
+                with self.activations.watching(first_row):
+                    self.engine.summed_loss(micro_batch)

@@ -1,0 +1,117 @@
+"""The optimizer, which updates this rank's shards of the master weights in the same way in every ZeRO stage."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from normlab.common.storage import Json
+from normlab.configs.schema import OptimConfig, RunConfig
+from normlab.model.roles import ParameterInfo
+from normlab.training.optim.muon import Muon
+from normlab.training.zero.shards import Shard
+
+# By `optim.name`. Muon takes the blocks' matrices, and leaves the rest to AdamW.
+TORCH_OPTIMIZERS: dict[str, tuple[type[torch.optim.Optimizer], Json]] = {
+    "adamw": (torch.optim.AdamW, {"fused": True}),
+    "adam": (torch.optim.Adam, {"fused": True}),
+    "radam": (torch.optim.RAdam, {"decoupled_weight_decay": True, "foreach": True}),
+    "sgd": (torch.optim.SGD, {"foreach": True}),
+    "muon": (torch.optim.AdamW, {"fused": True}),
+}
+
+
+def torch_optimizer_of(config: OptimConfig) -> tuple[type[torch.optim.Optimizer], Json]:
+    """The class, and its keyword arguments."""
+    kind, options = TORCH_OPTIMIZERS[config.name]
+    settings: Json = {"momentum": config.momentum} if config.name == "sgd" else {"betas": config.betas}
+    return kind, {"lr": config.lr, **settings, **options}
+
+
+def takes_muon(config: OptimConfig, parameter: ParameterInfo) -> bool:
+    return config.name == "muon" and parameter.role == "matrix" and len(parameter.shape) == 2
+
+
+def moment_names(config: OptimConfig, parameter: ParameterInfo) -> tuple[str, ...]:
+    """The tensors of the parameter's shape that a built-in optimizer keeps."""
+    if config.name == "sgd":
+        return ("momentum_buffer",) if config.momentum else ()
+    return ("momentum_buffer",) if takes_muon(config, parameter) else ("exp_avg", "exp_avg_sq")
+
+
+def parameter_groups(config: RunConfig, tensors: Iterable[tuple[ParameterInfo, Tensor]]) -> list[Json]:
+    """By weight decay and by muP's rules, whose two ratios are 1 without muP."""
+    optim = config.optim
+    width_ratio = config.model.width_ratio
+    groups: dict[tuple, Json] = {}
+    for parameter, tensor in tensors:
+        lr_scale = 1 / width_ratio if parameter.role == "matrix" else 1.0
+        depth_ratio = 1.0 if parameter.block is None else config.model.depth_ratio
+        # A decoupled decay makes up for the smaller rate.
+        decay = optim.decay if optim.name == "adam" else optim.decay / lr_scale
+        settings = {
+            "lr_scale": lr_scale,
+            "eps": optim.eps / width_ratio / depth_ratio,
+            "weight_decay": decay if parameter.decays else 0.0,
+        }
+        groups.setdefault(tuple(settings.values()), {**settings, "params": []})["params"].append(tensor)
+    return list(groups.values())
+
+
+class ShardOptimizer:
+    """A torch optimizer on views of the shards, and Muon beside it where that is asked for."""
+
+    def __init__(self, config: RunConfig, shards: list[Shard], muon: Muon | None = None) -> None:
+        self.config = config
+        self.muon = muon
+        self.updates = 0  # steps that reached the weights
+        self.shards = [shard for shard in shards if shard.size and not takes_muon(config.optim, shard.parameter)]
+        self.views = {shard.name: _view_of(shard) for shard in self.shards}
+        groups = parameter_groups(config, ((shard.parameter, self.views[shard.name]) for shard in self.shards))
+        self.torch_optimizer = self.build(groups or [{"params": [], "lr_scale": 1.0}])  # a rank may hold only Muon's
+
+    def build(self, groups: list[Json]) -> torch.optim.Optimizer:
+        kind, options = torch_optimizer_of(self.config.optim)
+        return kind(groups, **options)
+
+    def step(self, lr: float) -> None:
+        if self.muon:
+            self.muon.step(lr)
+        for group in self.torch_optimizer.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+        for shard, view in zip(self.shards, self.views.values(), strict=True):
+            view.grad = shard.grad().view_as(view)
+        self.torch_optimizer.step()
+        for view in self.views.values():
+            view.grad = None  # ZeRO frees the gradients between steps
+        self.updates += 1
+
+    def moment_names(self, shard: Shard) -> tuple[str, ...]:
+        return moment_names(self.config.optim, shard.parameter)
+
+    def moment(self, shard: Shard, name: str) -> Tensor:
+        """This rank's part of one, flat. It is made, as zeros, if no step has made it yet."""
+        if self.muon and takes_muon(self.config.optim, shard.parameter):
+            return self.muon.momentum(shard)
+        view = self.views[shard.name]
+        state = self.torch_optimizer.state[view]
+        if name not in state:
+            state[name] = torch.zeros_like(view)
+        if "step" not in state and self.config.optim.name != "sgd":  # for Adam's bias correction
+            device = view.device if self.torch_optimizer.defaults.get("fused") else "cpu"
+            state["step"] = torch.full((), float(self.updates), device=device)
+        return state[name].view(-1)
+
+    def other_state(self) -> dict[str, Tensor]:
+        """What a checkpoint needs besides the moments and the number of updates. Called on every rank."""
+        return {}
+
+    def load_other_state(self, tensors: dict[str, Tensor]) -> None:
+        """Called before the moments are loaded."""
+
+
+def _view_of(shard: Shard) -> Tensor:
+    """With the parameter's shape where the shard is all of it."""
+    flat = shard.within(shard.master)
+    return flat.view(shard.shape) if shard.size == math.prod(shard.shape) else flat

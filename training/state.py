@@ -1,0 +1,62 @@
+"""Everything that a step changes and a checkpoint saves."""
+
+from dataclasses import asdict, dataclass
+
+from normlab.common.storage import Json
+from normlab.configs.schema import RunConfig
+from normlab.data.tokenizer import Tokenizer
+from normlab.diagnostics.alarms import SpikeDetector
+from normlab.model.init import InitialWeights, describe_parameters
+from normlab.training.group import Group
+from normlab.training.hardware import apply_setup, choose_setup
+from normlab.training.optim.building import optimizer_for
+from normlab.training.optim.loss_scale import LossScaler
+from normlab.training.optim.optimizers import ShardOptimizer
+from normlab.training.optim.skipping import StepFilter
+from normlab.training.zero.engine import WeightSource, ZeroEngine
+
+
+@dataclass
+class TrainState:
+    engine: ZeroEngine
+    optimizer: ShardOptimizer
+    scaler: LossScaler
+    step_filter: StepFilter
+
+    @classmethod
+    def build(
+        cls,
+        config: RunConfig,
+        tokenizer: Tokenizer,
+        micro_batch_size: int,
+        group: Group,
+        weights: WeightSource | None = None,
+    ) -> "TrainState":
+        """Before step 1, with the seed's initial weights unless others are given."""
+        parameters = describe_parameters(config.model, tokenizer.vocab_size)
+        count = sum(parameter.size for parameter in parameters.values())
+        setup = choose_setup(config, group.device, count, group.world_size, group.ranks_on_this_host())
+        apply_setup(config, setup, micro_batch_size)
+        weights = weights or InitialWeights(config.model, parameters, config.train.seed)
+        end_id = tokenizer.end_id if config.train.document_mask else None
+        engine = ZeroEngine(config, setup, group, parameters, weights, micro_batch_size, end_id)
+        scaler = LossScaler(config.train.loss_scale if setup.precision == "fp16" else None)
+        return cls(engine, optimizer_for(engine), scaler, StepFilter())
+
+    def counters(self) -> Json:
+        """All but the tensors, as checkpoint.json keeps them."""
+        return {
+            **asdict(self.scaler),
+            "bad_steps": self.step_filter.bad_steps,
+            "updates": self.optimizer.updates,
+            "last_alarm": self.step_filter.last_alarm,
+            **asdict(self.step_filter.spikes),
+        }
+
+    def load_counters(self, counters: Json) -> None:
+        if self.scaler.fp16_scale:  # a run may resume in another precision
+            self.scaler.fp16_scale = counters["fp16_scale"] or self.scaler.fp16_scale
+        self.scaler.good_steps = counters["good_steps"]
+        self.optimizer.updates = counters["updates"]
+        spikes = SpikeDetector(counters["recent_losses"], counters["recent_grad_norms"])
+        self.step_filter = StepFilter(spikes, counters["bad_steps"], counters["last_alarm"])
