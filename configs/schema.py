@@ -313,6 +313,8 @@ class TrainConfig(Section):
     """What ZeRO shards: 1 the optimizer, 2 also the gradients, 3 also the weights."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type of the matrix products. Weights, accumulation, norms and RoPE stay in fp32."""
+    exchange_precision: Literal["fp32", "bf16"] = "fp32"
+    """The type in which ranks exchange gradients. `bf16` halves that traffic."""
     loss_scale: Annotated[float, _Number, Field(ge=1, le=2**64)] = 65536.0
     """`fp16`: the first loss scale."""
     tf32: bool = True
@@ -335,6 +337,8 @@ class TrainConfig(Section):
     """Keep attention inside each document."""
     max_minutes: Positive | None = None
     """Save and stop this long after the command started."""
+    timeout_minutes: Annotated[float, _Number, Field(gt=0, le=1e5)] = 30.0
+    """How long a rank waits for the others before it gives up."""
     start_from: Text | None = None
     """A checkpoint of another run to go on from, with its step, optimizer state and metrics."""
     weights_from: Text | None = None
@@ -355,6 +359,8 @@ class MonitorConfig(Section):
 class CheckpointConfig(Section):
     every: Count = 500
     """Steps between checkpoints. The last step is always saved. 0: only the last."""
+    every_minutes: Positive | None = None
+    """Also save once this long has passed since the last checkpoint."""
     keep: Size = 2
     """How many of the newest checkpoints stay. The last healthy one before a spike or a divergence stays too."""
 

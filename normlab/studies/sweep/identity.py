@@ -11,7 +11,15 @@ from normlab.configs.placements import PLACEMENTS, Placement
 from normlab.configs.schema import ModelConfig, RunConfig
 
 # A key that is in none of these lists counts as changing the result, so a new one is safe by default.
-_RECORDING = ("out_dir", "monitor.", "checkpoint.", "train.eval_every", "train.max_minutes", "train.prune")
+_RECORDING = (
+    "out_dir",
+    "monitor.",
+    "checkpoint.",
+    "train.eval_every",
+    "train.max_minutes",
+    "train.prune",
+    "train.timeout_minutes",
+)
 _ZERO_LAYOUT = (
     "stage",  # and the stage3_ keys
     "allgather_",
