@@ -1,5 +1,6 @@
 """What the verdict, the post-mortem and the report need of metrics.jsonl, in a few bytes a step."""
 
+import itertools
 import math
 from array import array
 from collections import defaultdict
@@ -8,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from normlab.common.storage import Json
+from normlab.runs.curve import Curve
 
 KEPT_MEASURES = (
     "grad_norm",
@@ -21,13 +23,18 @@ KEPT_MEASURES = (
 
 
 class History:
-    def __init__(self, unigram_loss: float, rows: Iterable[Json] = (), bigram_loss: float | None = None) -> None:
+    """Steps rise. Those of another trainer's run may start anywhere, and have gaps."""
+
+    def __init__(self, unigram_loss: float | None, rows: Iterable[Json] = (), bigram_loss: float | None = None) -> None:
+        self.unigram_loss = unigram_loss or math.nan  # of the validation tokens
         self.bigram_loss = bigram_loss
-        self.unigram_loss = unigram_loss  # of the validation tokens
-        self._losses, self._baselines = array("d"), array("d")
         self.skipped: dict[int, str] = {}
         self.monitored_steps: list[int] = []
+        self._steps = array("q")
+        self._losses = array("d")
+        self._baselines = array("d")
         self._layers: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._layer_steps: dict[str, list[int]] = defaultdict(list)
         for row in rows:
             self.add(row)
 
@@ -35,6 +42,7 @@ class History:
         return len(self._losses)
 
     def add(self, row: Json) -> None:
+        self._steps.append(row["step"])
         self._losses.append(math.nan if row["loss"] is None else row["loss"])
         self._baselines.append(row.get("batch_unigram_loss") or self.unigram_loss)
         if row.get("skipped"):
@@ -44,6 +52,11 @@ class History:
             for name in KEPT_MEASURES:
                 if f"layer_{name}" in row:
                     self._layers[name].append(np.array(row[f"layer_{name}"], np.float64))
+                    self._layer_steps[name].append(row["step"])
+
+    @property
+    def steps(self) -> np.ndarray:
+        return np.array(self._steps)
 
     @property
     def losses(self) -> np.ndarray:
@@ -55,6 +68,25 @@ class History:
         """Each loss over the unigram loss of its own batch, which removes much of the noise between batches."""
         return self.losses / np.array(self._baselines)
 
-    def layers(self, name: str) -> np.ndarray:
+    def curve(self, start: int = 0) -> Curve:
+        """From the row with this index on. It costs nothing for the rows before."""
+        steps = np.array(self._steps[start:], np.int64)
+        first_step = steps[0] if len(steps) else 0
+        skipped = itertools.takewhile(lambda step: step >= first_step, reversed(self.skipped))
+        return Curve(
+            steps,
+            np.array(self._losses[start:]),
+            np.array(self._baselines[start:]),
+            sorted(step for step in skipped if self.skipped[step] != "loss_scale"),
+            self.unigram_loss if math.isfinite(self.unigram_loss) else None,
+            self.bigram_loss,
+        )
+
+    def layers(self, name: str, last: int | None = None) -> np.ndarray:
         """A measure as (monitored step, block), with NaN where it was not finite. Empty if it was not taken."""
-        return np.array(self._layers[name]) if self._layers[name] else np.empty((0, 0))
+        rows = self._layers[name][-last:] if last else self._layers[name]
+        return np.array(rows) if rows else np.empty((0, 0))
+
+    def layer_steps(self, name: str) -> list[int]:
+        """The step of each row of `layers(name)`."""
+        return self._layer_steps[name]
