@@ -14,7 +14,7 @@ run: .venv/.installed
 	@echo; echo "Next: open $(QUICKSTART)/report.html, and run .venv/bin/tensorboard --logdir $(QUICKSTART)"
 
 test: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 -q
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 -q -rs
 
 gpu: setup
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU. Run normlab doctor.')"

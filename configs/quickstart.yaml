@@ -1,12 +1,14 @@
-# What `make run` runs: the four placements without warmup, under both inits, in a few minutes on two cores.
+# What `make run` runs: four placements without warmup, in a few minutes on two cores.
+# Bytes and 400 steps are enough for these small models to beat a bigram table, so the comparison is of real learning.
 base:
   extends: pre_rmsnorm.yaml
-  model: {d_model: 32, n_head: 2, seq_len: 32}
-  data: {vocab_size: 512}
+  model: {n_layer: 8, d_model: 32, n_head: 2, seq_len: 32}
+  data: {tokenizer: byte}
   optim: {lr: 1.0e-2}
-  train: {steps: 128, eval_every: 0, eval_tokens: 16384}
+  schedule: {name: wsd}
+  train: {steps: 400, eval_every: 0, eval_tokens: 32768}
+  monitor: {every: 25}
   checkpoint: {every: 0}
 grid:
   model.placement: [pre, post, sandwich, peri]
-  model.init: [xavier, gpt2]
 seeds: [0, 1, 2]

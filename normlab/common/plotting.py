@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,29 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = "osD^vPX*<>ph"
 DASHES = ["-", "--", "-.", ":"]
+
+# A placement has one colour in every figure. The first seven have COLOURS; most others are Paul Tol's.
+PLACEMENT_COLOURS = {
+    "pre": "#0072B2",
+    "post": "#D55E00",
+    "peri": "#009E73",
+    "sandwich": "#CC79A7",
+    "output": "#E69F00",
+    "deepnorm": "#56B4E9",
+    "plain": "#000000",
+    "normformer": "#332288",
+    "mix": "#999933",
+    "scaled": "#882255",
+    "rezero": "#44AA99",
+    "tfixup": "#8C564B",
+    "keel": "#AA4499",
+    "hybrid": "#117733",
+    "depth_sandwich": "#CC6677",
+    "parallel": "#6699CC",
+    "mhc": "#997700",
+    "attn_residual": "#666666",
+}
+_CUSTOM_COLOURS = ["#EE3377", "#7B3FE4", "#CC3311", "#5F8F00", "#004488", "#B8860B", "#008B8B", "#663333", "#9467BD"]
 
 matplotlib.rcParams.update(
     {
@@ -37,7 +61,24 @@ def panel(title: str, height: float = 3.2, **labels: Any) -> tuple[Figure, Any]:
 
 
 def style(index: int) -> dict[str, Any]:
-    return {"color": COLOURS[index % 7], "marker": MARKERS[index % 12], "linestyle": DASHES[index % 4], "markersize": 4}
+    """For lines that are not placements."""
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "marker": MARKERS[index % len(MARKERS)],
+        "linestyle": DASHES[index % len(DASHES)],
+        "markersize": 4,
+    }
+
+
+def placement_style(placement: str, variant: int = 0) -> dict[str, Any]:
+    """The look of a placement's line, which depends on its name alone. A `variant` changes all but the colour."""
+    if placement in PLACEMENT_COLOURS:
+        index = list(PLACEMENT_COLOURS).index(placement)
+        colour = PLACEMENT_COLOURS[placement]
+    else:
+        index = zlib.crc32(placement.encode(errors="replace"))
+        colour = _CUSTOM_COLOURS[index % len(_CUSTOM_COLOURS)]
+    return style(index + variant) | {"color": colour}
 
 
 def legend(figure: Figure, lines: list[Any], labels: Iterable[str]) -> None:
@@ -50,7 +91,11 @@ def legend(figure: Figure, lines: list[Any], labels: Iterable[str]) -> None:
 
 def plain_log_ticks(axis: Any) -> None:
     low, high = sorted(axis.get_view_interval())
-    steps = (1,) if high > 300 * low else (1, 2, 5) if high > 4 * low else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
+    steps: tuple[float, ...] = (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
+    if high > 300 * low:
+        steps = (1,)
+    elif high > 4 * low:
+        steps = (1, 2, 5)
     axis.set_major_locator(LogLocator(subs=steps))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())

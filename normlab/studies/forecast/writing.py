@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter
 
 from normlab.common.errors import InputError
 from normlab.common.ownership import Contents, OutputFolder
-from normlab.common.plotting import as_svg, legend, panel, plain_log_ticks, style
+from normlab.common.plotting import as_svg, legend, panel, placement_style, plain_log_ticks
 from normlab.common.storage import Json, read_json, strict
 from normlab.configs.parsing import to_yaml
 from normlab.configs.schema import RunConfig
@@ -111,8 +111,8 @@ def _figure(placements: dict[str, Forecast], target: RunConfig) -> Figure:
     figure, axes = panel(title, height=3.6, xscale="log", yscale="log", **labels)
     axes.set_xlim(min(entry.rungs[0]["params"] for entry in placements.values()) / 1.5, block_params(model) * 1.8)
     lines = []
-    for index, entry in enumerate(placements.values()):
-        look = style(index)
+    for index, (name, entry) in enumerate(placements.items()):
+        look = placement_style(name)
         x = block_params(model) * 1.12 ** (index - (len(placements) - 1) / 2)
         rungs = [rung for rung in entry.rungs if rung["edge"]]
         for width in sorted({rung["d_model"] for rung in rungs}):  # a line joins the depths of one width

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import sys
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
@@ -10,6 +11,7 @@ from normlab.common.command import progress_bar
 from normlab.common.errors import EXIT_RESUMABLE, InputError, NewerFormat
 from normlab.common.locking import sole_writer
 from normlab.common.storage import Json, read_json
+from normlab.configs.loading import flatten
 from normlab.configs.schema import RunConfig
 from normlab.configs.study import Study
 from normlab.runs.folder import RunFolder
@@ -53,6 +55,7 @@ class RunQueue:
         self.out = out
         self._matching = _checked_matching(study, out)
         self.configs = self._matching.configs
+        self._varied = _varied_keys(self.configs)  # TensorBoard's HParams shows these
         self._finished: dict[str, Run] = {}  # by out_dir
 
     def due(self) -> list[RunConfig]:
@@ -88,6 +91,7 @@ class RunQueue:
     def _write_record(self, listed: list[RunConfig]) -> None:
         record = {
             "keys": self.study.keys,
+            "varied": self._varied,
             "search": self.study.search,
             "runs": [str(Path(config.out_dir).relative_to(self.out)) for config in listed],
             "damaged": {str(path.relative_to(self.out)): why for path, why in self._matching.damaged.items()},
@@ -107,25 +111,35 @@ def run_sweep(study: Study, out: Path, jobs: int | None = None) -> list[RunConfi
     pool = Pool(study.ranks, jobs)
     queue = RunQueue(study, out)
     count = len(queue.configs)
-    tried = set()
     with sole_writer(out):
         todo = queue.due()
         news = f"searching along {study.search}" if study.search else f"{count - len(todo)} done, {len(todo)} to go"
         log.info(f"{count} runs: {news}, {pool.slots} at a time")
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as for Ctrl-C
         try:
-            with progress_bar("sweep", total=None if study.search else len(todo), unit="run", disable=not todo) as bar:
-                while todo:
-                    if study.search:  # largest first, so that no core waits long for the end of a round
-                        todo.sort(key=_size, reverse=True)
-                    for attempt in pool.run_all(todo, count):
-                        log.info(f"{Path(attempt.config.out_dir).name}: {_record_outcome(attempt)}")
-                        tried.add(attempt.config.out_dir)
-                        bar.update()
-                    todo = [config for config in queue.due() if config.out_dir not in tried]
+            _run_due(queue, pool, todo)
         finally:
             signal.signal(signal.SIGTERM, previous)
     return queue.configs
+
+
+def _run_due(queue: RunQueue, pool: Pool, todo: list[RunConfig]) -> None:
+    """A terminal gets a bar and the crashes, so that the report stays on the screen. A log gets a line per run."""
+    is_search = queue.study.search is not None
+    has_bar = bool(todo) and sys.stderr.isatty()
+    tried = set()
+    with progress_bar("sweep", total=None if is_search else len(todo), unit="run", disable=not has_bar) as bar:
+        while todo:
+            if is_search:  # largest first, so that no core waits long for the end of a round
+                todo.sort(key=_size, reverse=True)
+            for attempt in pool.run_all(todo, len(queue.configs)):
+                news = f"{Path(attempt.config.out_dir).name}: {_record_outcome(attempt)}"
+                if not has_bar or unfinished([attempt.config]):
+                    log.info(news)
+                tried.add(attempt.config.out_dir)
+                bar.set_postfix_str(news, refresh=False)
+                bar.update()
+            todo = [config for config in queue.due() if config.out_dir not in tried]
 
 
 def last_words(attempt: Attempt) -> str:
@@ -149,6 +163,12 @@ def _checked_matching(study: Study, out: Path) -> Matching:
     except InputError:
         pass  # it is ours or absent, and is written again from the study
     return match_runs(study, out)
+
+
+def _varied_keys(configs: list[RunConfig]) -> list[str]:
+    settings = [flatten(config.model_dump(mode="json", exclude={"out_dir"})) for config in configs]
+    keys = dict.fromkeys(key for each in settings for key in each)
+    return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
 
 
 def _status(config: RunConfig) -> str | None:
