@@ -1,4 +1,7 @@
 # 124M parameters on 2.6B tokens of FineWeb-Edu, in batches of 524,288. The larger sizes extend this file.
+# It has no warmup, since normlab asks which placements can do without. For a run that must succeed, set
+# schedule.warmup_steps to 1 to 5% of the steps (50 to 250), or find the least that trains with a sweep that has
+# `search: schedule.warmup_steps`.
 model:
   placement: pre
   n_layer: 12
@@ -9,6 +12,7 @@ model:
 data:
   source: hf://datasets/HuggingFaceFW/fineweb-edu
   subset: sample-10BT
+  max_tokens: 2.7e9  # what 5,000 steps read. Raise it with train.steps, or the run repeats its data
   vocab_size: 50304
   val_fraction: 0.005
 optim:

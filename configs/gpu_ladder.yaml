@@ -1,7 +1,9 @@
 # Which placements train without warmup, from 124M to 7B: 1,000 steps of FineWeb-Edu at one context and batch.
 # Take the small rungs first, with rungs=[124m,350m], and ask `normlab plan` what the large ones cost.
+# No run has a warmup. To choose one, fix optim.lr, put schedule.warmup_steps in the grid, and search along that.
 base:
   extends: gpt_124m.yaml
+  data: {max_tokens: null}  # gpt_350m's tokens; data.max_tokens=6e8 is enough for the ladder alone
   schedule: {min_lr: 0}
   train: {steps: 1000, prune: true, eval_every: 0}
 ladder:

@@ -2,19 +2,15 @@
 
 import hashlib
 import json
-import logging
 import re
 from pathlib import Path
 
 from normlab.common.errors import InputError, suggest
-from normlab.common.storage import cache_folder, read_json, write_json
 from normlab.configs.schema import DataConfig
 from normlab.data.files import HUB_PREFIX, SourceFile
+from normlab.data.hub_listings import listed_files
+from normlab.data.hub_listings import pinned_in as pinned_in
 from normlab.data.named_splits import SIDE_OF_WORD
-
-log = logging.getLogger(__name__)
-
-LISTING_VERSION = 1
 
 
 def saved_dataset_files(folder: Path, config: DataConfig, with_validation: bool = False) -> list[SourceFile] | None:
@@ -39,25 +35,15 @@ def _saved_files(folder: Path) -> list[SourceFile]:
 
 
 def hub_files(source: str, config: DataConfig) -> list[SourceFile]:
-    """The listing is kept, so that a node without a network still finds its prepared tokens."""
+    """As the run or sweep at hand first listed them, or else as they are today."""
     address = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@(.+))?", source.rstrip("/"))
     if not address:
         raise InputError(f"{source} is no dataset's address. Write hf://datasets/ORG/NAME, and use data.subset.")
     name = address[1]
     revision = address[2] or config.revision
     key = hashlib.sha256(repr((name, revision, config.subset, config.split)).encode()).hexdigest()[:20]
-    listing = cache_folder() / f"hub-{key}.json"
-    if not (listing.is_file() and re.fullmatch("[0-9a-f]{40}", revision or "")):
-        try:
-            files = dataset_files(name, config, revision)
-        except InputError:
-            if not listing.is_file():
-                raise
-            log.warning(f"{source} cannot be listed now. Using its files as they were when it last could.")
-        else:
-            listing.parent.mkdir(parents=True, exist_ok=True)
-            write_json(listing, {"files": [(file.location, file.size) for file in files]}, LISTING_VERSION)
-    return [SourceFile(*entry) for entry in read_json(listing, LISTING_VERSION)["files"]]
+    is_commit = re.fullmatch("[0-9a-f]{40}", revision or "") is not None
+    return listed_files(source, key, is_commit, lambda: dataset_files(name, config, revision))
 
 
 def dataset_files(name: str, config: DataConfig, revision: str | None = None) -> list[SourceFile]:

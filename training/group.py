@@ -1,20 +1,26 @@
 """The ranks of a job, and the few exchanges that normlab makes between them."""
 
+import os
 import re
 import socket
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from normlab.common.devices import pick_device
-from normlab.common.errors import Interruption
+from normlab.common.errors import InputError
+from normlab.configs.schema import TrainConfig
+from normlab.training.failures import LostRank
 from normlab.training.launch import Launch
 from normlab.training.zero.distributed import init_deepspeed
+
+DEFAULT_TIMEOUT_MINUTES = TrainConfig().timeout_minutes
 
 
 @dataclass(frozen=True)
@@ -25,28 +31,25 @@ class Group:
 
     @classmethod
     @contextmanager
-    def joined(cls, launch: Launch) -> Iterator["Group"]:
+    def joined(cls, launch: Launch, timeout_minutes: float = DEFAULT_TIMEOUT_MINUTES) -> Iterator["Group"]:
         launch.export()
         device = pick_device(launch.local_rank)
-        if not dist.is_initialized():
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            device_id = device if device.type == "cuda" else None
-            # A lone rank needs no port, so any number of them can run side by side.
-            store: dist.Store | None = dist.HashStore() if launch.world_size == 1 else None
-            if launch.meeting_file:
-                store = dist.FileStore(launch.meeting_file, launch.world_size)
-            dist.init_process_group(
-                backend, rank=launch.rank, world_size=launch.world_size, store=store, device_id=device_id
-            )
-        init_deepspeed(device)
         try:
+            if not dist.is_initialized():
+                _init_process_group(launch, device, timedelta(minutes=timeout_minutes))
+            init_deepspeed(device)
             yield cls(launch.rank, launch.world_size, device)
         except RuntimeError as error:
-            if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+            if "EADDRINUSE" in str(error):
+                raise InputError(
+                    f"Port {os.environ['MASTER_PORT']} is taken. Give this job another, with --master_port."
+                ) from None
+            if not _is_lost_rank(error):
                 raise
             reason = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0].splitlines()[0]
-            raise Interruption(
-                f"Rank {launch.rank} lost another rank ({reason}). The same command resumes from the last checkpoint."
+            raise LostRank(
+                f"It lost another rank ({reason}). The same command resumes from the last checkpoint. "
+                "If that rank was only slow, raise train.timeout_minutes."
             ) from None
         if launch.world_size > 1:
             dist.destroy_process_group()
@@ -77,3 +80,48 @@ class Group:
     def ranks_on_this_host(self) -> int:
         host = zlib.crc32(socket.gethostname().encode())
         return self.gather(host).count(host)
+
+
+def _init_process_group(launch: Launch, device: torch.device, timeout: timedelta) -> None:
+    store = _meet(launch, timeout)
+    _require_one_kind_of_device(store, launch, device)
+    # DeepSpeed makes its own groups without a time-out, so they get these defaults.
+    dist.distributed_c10d.default_pg_timeout = timeout
+    dist.distributed_c10d.default_pg_nccl_timeout = timeout
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        rank=launch.rank,
+        world_size=launch.world_size,
+        store=store,
+        timeout=timeout,
+        device_id=device if on_gpu else None,
+    )
+
+
+def _meet(launch: Launch, timeout: timedelta) -> dist.Store:
+    store: dist.Store
+    if launch.meeting_file:
+        store = dist.FileStore(launch.meeting_file, launch.world_size)
+    elif launch.world_size == 1:
+        store = dist.HashStore()  # it needs no port, so any number of lone ranks can run side by side
+    else:
+        store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.world_size, timeout=timeout))
+    store.set_timeout(timeout)
+    # torchrun keeps its store when it restarts the ranks.
+    return dist.PrefixStore(f"normlab-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _require_one_kind_of_device(store: dist.Store, launch: Launch, device: torch.device) -> None:
+    """A node whose GPUs are gone would choose gloo, and the others would wait for it on NCCL."""
+    store.set(f"device-{launch.rank}", device.type)
+    if device.type == "cuda":
+        return
+    if any(store.get(f"device-{rank}") == b"cuda" for rank in range(launch.world_size)):
+        raise InputError("It sees no GPU, and other ranks do. Check nvidia-smi and CUDA_VISIBLE_DEVICES on its node.")
+
+
+def _is_lost_rank(error: RuntimeError) -> bool:
+    if "out of memory" in str(error):  # NCCL's own buffers
+        return False
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)

@@ -3,14 +3,11 @@
 import logging
 import os
 import subprocess
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from normlab.common.errors import EXIT_BAD_INPUT, InputError
-
-_TIME_TO_SPEAK_S = 5
+from normlab.training.failures import report_once
 
 
 @dataclass(frozen=True)
@@ -32,16 +29,15 @@ class Launch:
 
     @contextmanager
     def speaking_once(self) -> Iterator[None]:
-        """Messages come from rank 0, and a mistake from the first rank of each node."""
+        """Messages come from rank 0, and an error from the first rank that has it."""
         if self.rank:
             logging.getLogger("normlab").setLevel(logging.ERROR)
         try:
             yield
-        except InputError:
-            if not self.local_rank:
+        except (Exception, KeyboardInterrupt) as error:
+            if self.world_size == 1:
                 raise
-            time.sleep(_TIME_TO_SPEAK_S)  # a launcher ends all ranks as soon as one fails
-            raise SystemExit(EXIT_BAD_INPUT) from None
+            report_once(error, self.rank, self.meeting_file)
 
     def export(self) -> None:
         """Set the variables that torch and DeepSpeed read."""

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from normlab.common.command import say
+from normlab.common.errors import EXIT_RESUMABLE
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 GRACE_S = 600  # for a step and a save, once the launcher is gone; a rank that hangs on a dead one needs ending
@@ -22,7 +23,7 @@ class StopRequest:
     """One rank's wish to stop. It travels in the step's exchange, so that all ranks stop at the same step."""
 
     def __init__(self, max_minutes: float | None = None) -> None:
-        self._deadline = time.monotonic() + 60 * (max_minutes or math.inf)
+        self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else math.inf
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._deadline
@@ -34,12 +35,43 @@ class StopRequest:
         def ask(*_: object) -> None:
             self._deadline = -math.inf
 
+        if not _can_handle_signals():
+            yield
+            return
         earlier = {number: signal.signal(number, ask) for number in SIGNALS}
         try:
             yield
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_IGN if self.is_due() and _launchers() else handler)
+
+
+@contextmanager
+def leaving_on_time_warning(speaks: bool) -> Iterator[None]:
+    """Slurm's USR1 ends a job that is not training yet as resumable, since it has nothing to save.
+
+    It exits on the spot: an exception could be taken for a failure of the import or download that it interrupts.
+    """
+
+    def leave(*_: object) -> None:
+        if speaks:
+            with suppress(OSError):
+                os.write(2, b"Stopped by SIGUSR1. The same command goes on.\n")
+        os._exit(EXIT_RESUMABLE)
+
+    if not _can_handle_signals():
+        yield
+        return
+    earlier = signal.signal(signal.SIGUSR1, leave)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGUSR1) is leave:
+            signal.signal(signal.SIGUSR1, earlier)
+
+
+def _can_handle_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def end_with_the_launcher(speaks: bool) -> None:

@@ -18,3 +18,15 @@ def requested_threads() -> int | None:
     """What OMP_NUM_THREADS asks for."""
     text = os.environ.get("OMP_NUM_THREADS", "")
     return max(int(text), 1) if text.isdecimal() else None
+
+
+def share_of_cores(cores: int, host_ranks: int) -> int:
+    """For one of a host's ranks, which may use `cores`. Where srun has bound it to its own, they are all its share."""
+    on_node = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    shared = max(int(on_node), cores) if on_node.isdecimal() else cores
+    return max(min(shared // host_ranks, cores), 1)
+
+
+def thread_budget() -> int:
+    """For all the processes of one command together."""
+    return min(usable_cores(), requested_threads() or usable_cores())

@@ -1,6 +1,7 @@
 """A sweep as a Slurm job array: a task for each run that is due."""
 
 import logging
+import math
 import shlex
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ from normlab.studies.sweep.sweep_folder import RunQueue
 log = logging.getLogger(__name__)
 
 JOB_FILE = "job.yaml"
+GPUS_PER_NODE = 8  # sbatch --nodes overrides what follows from it
+GB_PER_RANK = 16
 _TRAIN_SCRIPT = Path(__file__).parents[2] / "tools" / "train.sbatch"
 
 
@@ -40,9 +43,14 @@ def _script(folders: list[str], ranks: int, jobs: int | None) -> str:
     """train.sbatch, with the choice of a run put between its directives and its commands."""
     lines = _TRAIN_SCRIPT.read_text().splitlines()
     directives = [line for line in lines if line.startswith("#SBATCH")]
+    commands = lines[lines.index(directives[-1]) + 1 :]
+    directives.remove("#SBATCH --mem=0")  # the tasks of an array share nodes
+    nodes = math.ceil(ranks / GPUS_PER_NODE)
     own = [
         f"#SBATCH --array=0-{len(folders) - 1}" + (f"%{jobs}" if jobs else ""),
+        f"#SBATCH --nodes={nodes}",
         f"#SBATCH --ntasks={ranks}",
+        f"#SBATCH --mem={GB_PER_RANK * math.ceil(ranks / nodes)}G",
         "#SBATCH --output=/dev/null",
         "",
         f"cd {shlex.quote(str(Path.cwd()))} || exit",
@@ -51,7 +59,8 @@ def _script(folders: list[str], ranks: int, jobs: int | None) -> str:
         *(f"    {shlex.quote(folder)}" for folder in folders),
         ")",
         "run=${runs[$SLURM_ARRAY_TASK_ID]}",
+        "NORMLAB_JOB_NOTES=$run",
         f'exec >>"$run/{LOG_FILE}" 2>&1',
         f'set -- "--config=$run/{JOB_FILE}"',
     ]
-    return "\n".join([lines[0], *directives, *own, *lines[lines.index(directives[-1]) + 1 :]]) + "\n"
+    return "\n".join([lines[0], *directives, *own, *commands]) + "\n"

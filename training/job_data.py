@@ -1,0 +1,119 @@
+"""Around the opening of a job's data: the run keeps the data that it began on, and its ranks wait for each other."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+
+from normlab.common.command import say
+from normlab.common.errors import InputError
+from normlab.configs.schema import DataConfig, RunConfig
+from normlab.data.corpus import open_corpus
+from normlab.data.hub_listings import pinned_in
+from normlab.hf.pretrained import with_pretrained_shape
+from normlab.runs.folder import RunFolder
+from normlab.training.failures import FORWARDING_ADVICE, is_missing_from_launcher
+from normlab.training.launch import Launch
+from normlab.training.preflight import check_folder
+
+log = logging.getLogger(__name__)
+
+GPT_124M_TOKENS = 2_700_000_000  # data.max_tokens in gpt_124m.yaml. Its runs from version 1 have no cap
+HEARTBEAT_S = 1
+DEAD_AFTER_S = 90  # NFS may show a file's old time for a minute
+SLOW_AFTER_S = 120
+
+
+@contextmanager
+def settling_data(config: RunConfig, launch: Launch) -> Iterator[RunConfig]:
+    """Yields the config to open the data with."""
+    folder = Path(config.out_dir).expanduser()
+    origins = [folder]
+    if config.train.start_from:
+        start = Path(config.train.start_from).expanduser()
+        origins += [start, start.parent.parent]  # it names a run, or RUN/checkpoints/step-N
+    if any(began_without_cap(config.data, origin) for origin in origins):
+        log.info("This run began without data.max_tokens, and keeps its tokens.")
+        config = config.model_copy(update={"data": config.data.model_copy(update={"max_tokens": None})})
+    with pinned_in(*origins):
+        if launch.world_size == 1:
+            yield config
+            return
+        with _showing_work(folder / f".preparing-{launch.rank}", launch):
+            yield config
+    import_module("torch")  # meanwhile, the heartbeat of a rank that started later appears
+    wait_for_preparing_ranks(folder)
+
+
+def prepare_only(config: RunConfig) -> str:
+    """Leaves the run's tokens in the cache, for a job with any number of ranks. Returns what the terminal shows."""
+    folder = RunFolder(Path(config.out_dir).expanduser())
+    with settling_data(config, Launch()) as config:
+        config = with_pretrained_shape(config)
+        check_folder(folder, config)
+        corpus = open_corpus(config.data, folder.summary().get("data_sha256") if folder.exists() else None)
+        check_folder(folder, config, corpus)
+    tokens = sum(len(part.train) for part in corpus.parts)
+    places = ", ".join(str(part.folder) for part in corpus.parts)
+    return f"{tokens:,} training tokens are ready in {places}. Train with the same arguments, less --prepare-only."
+
+
+def began_without_cap(data: DataConfig, run: Path) -> bool:
+    """Whether the run in this folder has these data settings, but for gpt_124m's cap."""
+    if data.max_tokens != GPT_124M_TOKENS:
+        return False
+    try:
+        stored = RunFolder(run).config().data
+    except (InputError, OSError):  # no run, or a damaged one, which the checks report
+        return False
+    return stored.model_dump() == data.model_dump() | {"max_tokens": None}
+
+
+def wait_for_preparing_ranks(folder: Path) -> None:
+    """Nodes with a cache each can finish hours apart, and that must not count against train.timeout_minutes."""
+    while any(map(_is_fresh, folder.glob(".preparing-*"))):
+        time.sleep(HEARTBEAT_S)
+
+
+def _is_fresh(mark: Path) -> bool:
+    try:
+        return time.time() - mark.stat().st_mtime < DEAD_AFTER_S
+    except OSError:
+        return False
+
+
+@contextmanager
+def _showing_work(mark: Path, launch: Launch) -> Iterator[None]:
+    """Touches the file every second. A rank that finds its data at once writes nothing."""
+    done = threading.Event()
+
+    def beat() -> None:
+        beats = 0
+        while not done.wait(HEARTBEAT_S):
+            with suppress(OSError):
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+            beats += 1
+            if beats == SLOW_AFTER_S // HEARTBEAT_S and launch.rank == 0:
+                _warn_of_idle_ranks(launch)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        with suppress(OSError):
+            mark.unlink()
+
+
+def _warn_of_idle_ranks(launch: Launch) -> None:
+    advice = f" {FORWARDING_ADVICE}" if is_missing_from_launcher("NORMLAB_CACHE") else ""
+    say(
+        f"warning: {launch.world_size} ranks are waiting for the data. To prepare it without them, run this command "
+        f"first with --prepare-only, and with NORMLAB_CACHE on a disk that all nodes share.{advice}"
+    )
