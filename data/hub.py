@@ -8,6 +8,7 @@ from pathlib import Path
 from normlab.common.errors import InputError, suggest
 from normlab.configs.schema import DataConfig
 from normlab.data.files import HUB_PREFIX, SourceFile
+from normlab.data.hub_listings import LISTING_VERSION as LISTING_VERSION
 from normlab.data.hub_listings import listed_files
 from normlab.data.hub_listings import pinned_in as pinned_in
 from normlab.data.named_splits import SIDE_OF_WORD

@@ -24,6 +24,7 @@ class StopRequest:
 
     def __init__(self, max_minutes: float | None = None) -> None:
         self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else math.inf
+        self.signal: int | None = None  # the first that asked
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._deadline
@@ -32,7 +33,8 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         """A second signal changes nothing: launchers pass on one that the ranks have had already."""
 
-        def ask(*_: object) -> None:
+        def ask(number: int, _: object) -> None:
+            self.signal = self.signal or number
             self._deadline = -math.inf
 
         if not _can_handle_signals():
