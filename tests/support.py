@@ -31,7 +31,7 @@ TINY = {
     "model": {"n_layer": 3, "n_head": 3, "d_model": 18, "d_ff": 37, "seq_len": 16, "init": "xavier"},
     "data": {"tokenizer": "char"},
     "optim": {"lr": 0.01, "clip": 0.8},
-    "train": {"steps": 10, "batch_size": 8, "precision": "fp32", "eval_tokens": 600},
+    "train": {"steps": 10, "batch_size": 8, "precision": "fp32", "compile": False, "eval_tokens": 600},
 }
 
 _forks = multiprocessing.get_context("forkserver")

@@ -1,8 +1,9 @@
-"""A run's parameters, tokens, FLOPs, memory, checkpoint size and GPU-hours, and settings with which it fits."""
+"""A run's or a study's parameters, tokens, memory, traffic and GPU-hours, and settings with which it fits."""
 
 import json
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from normlab.common.command import Parser, between, run_command
 
@@ -12,19 +13,31 @@ FORMAT_VERSION = 1
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("plan", __doc__)
-    parser.add_config()
+    parser.add_config("run config or a study")
     parser.add_argument(
         "--gpus", type=between(1, MAX_GPUS, int), metavar="N", help="ranks, over all nodes; default: those at hand"
     )
     parser.add_argument("--gpu", metavar="NAME", help="such as A100, or cpu; default: the one at hand, else H100")
     parser.add_argument("--mfu", type=between(0.001, 1), default=0.4, metavar="X", help="assumed; default: 0.4")
+    parser.add_argument(
+        "--link",
+        type=between(0.001, 1e6),
+        metavar="GB/S",
+        help="what a GPU can send; default: 200 within a node, else 50",
+    )
     parser.add_json()
     args = parser.parse_intermixed_args(argv)
 
-    from normlab.configs.loading import load_config
-    from normlab.perf.plan.plans import plan_run
+    from normlab.configs.loading import find_config, load_config
+    from normlab.configs.parsing import read_mapping
+    from normlab.configs.study import StudyConfig, load_study
+    from normlab.perf.plan.plans import plan_run, plan_study
 
-    plan = plan_run(load_config(args.config, args.overrides), args.gpu, args.gpus, args.mfu)
+    hardware = args.gpu, args.gpus, args.mfu, args.link
+    if read_mapping(find_config(args.config)).keys() & StudyConfig.model_fields.keys():
+        plan: Any = plan_study(load_study(args.config, args.overrides), *hardware)
+    else:
+        plan = plan_run(load_config(args.config, args.overrides), *hardware)
     print(json.dumps({"format_version": FORMAT_VERSION, **plan.as_json()}) if args.json else plan.as_text())
     return 0
 

@@ -1,6 +1,5 @@
 """Writing a run's state as whole named tensors, which load at any world size and stage."""
 
-import dataclasses
 import errno
 import logging
 import math
@@ -9,9 +8,13 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import psutil
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -28,60 +31,136 @@ from normlab.training.zero.shards import Shard, assemble
 log = logging.getLogger(__name__)
 
 FILE_ELEMENTS = 1 << 27  # 512 MiB: what a rank holds at once while saving
+BACKGROUND_BYTES = 64 << 20
 DRAFT_PREFIX = ".unfinished"
 _OWN_FILE = re.compile(r"checkpoint\.json|(model|optimizer)-(\d{5}|other)\.safetensors")
 
+FileContents = dict[str, tuple[Shard, str | None]]  # each tensor's shard and moment, by its name
 
-def save_state(state: TrainState, folder: RunFolder, step: int, troubles: list[int]) -> None:
-    """Called on every rank. The folder gets its name last, so a kill at any moment leaves only whole checkpoints."""
-    engine = state.engine
-    group = engine.group
-    final = folder.checkpoint_path(step)
-    # A new name each time: NFS may resolve a used one to the checkpoint that it became.
-    draft = final.with_name(f"{DRAFT_PREFIX}-{group.gather(secrets.randbits(62))[0]:x}")
-    engine.check_shards()
-    fingerprint = take_fingerprint(engine)
-    files = list(_plan_files(state))
-    other_state = state.optimizer.other_state()
-    with _all_or_none(group, draft):
-        if group.is_main:
-            for left_by_a_kill in final.parent.glob(f"{DRAFT_PREFIX}*"):
-                shutil.rmtree(left_by_a_kill, ignore_errors=True)
-            draft.mkdir(parents=True)
 
-    for first in range(0, len(files), group.world_size):
-        # The ranks first fill one file each, and then all write at the same time.
-        mine = None
-        for owner, (file_name, contents) in enumerate(files[first : first + group.world_size]):
-            tensors = {name: _whole(state, shard, moment, owner) for name, (shard, moment) in contents.items()}
-            if owner == group.rank:
-                mine = file_name, tensors
-        with _all_or_none(group, draft):
-            if mine:
-                _write(draft / mine[0], mine[1])
+class CheckpointWriter:
+    """Every rank calls its methods alike. A folder gets its name last, so a kill leaves only whole checkpoints."""
 
-    with _all_or_none(group, draft):
-        if group.is_main:
-            names = {file_name: list(contents) for file_name, contents in files}
-            if other_state:
-                _write(draft / OTHER_STATE_FILE, other_state)
-                names[OTHER_STATE_FILE] = list(other_state)
-            entries = {file: {"sha256": _take_digest(draft / file), "tensors": held} for file, held in names.items()}
-            index = {"step": step, "guard": state.counters(), "files": entries}
-            write_index(draft, index | {"fingerprint": fingerprint and dataclasses.asdict(fingerprint)})
-            sync(draft)
-            draft.rename(final)
-            sync(final.parent)
-            for old in _obsolete(folder.checkpoint_steps(), engine.config.checkpoint.keep, troubles):
-                _delete(folder.checkpoint_path(old), draft.with_name(f"{draft.name}-{old}"))
+    def __init__(self, state: TrainState, folder: RunFolder) -> None:
+        self.state = state
+        self.folder = folder
+        self.group = state.engine.group
+        self._thread = ThreadPoolExecutor(1)
+        self._draft: Draft | None = None
+        self._copies: dict[str, Tensor] = {}  # used again by each save, since new memory is slow to touch
+
+    def save(self, step: int, troubles: list[int], in_background: bool = False) -> None:
+        """In the background, training waits only until the state is copied to the host."""
+        self.wait()
+        state = self.state
+        state.engine.check_shards()
+        fingerprint = take_fingerprint(state.engine)
+        files = _plan_files(state)
+        index = {"step": step, "guard": state.counters(), "fingerprint": fingerprint and asdict(fingerprint)}
+        self._draft = draft = Draft(self._new_draft_folder(), index, troubles)
+        in_background = in_background and self._is_worth_copying(files)
+
+        for first in range(0, len(files), self.group.world_size):
+            # The ranks first fill one file each, and then all write at the same time.
+            mine = {}
+            for owner, (file_name, contents) in enumerate(files[first : first + self.group.world_size]):
+                draft.tensor_names[file_name] = list(contents)
+                tensors = {name: _whole(state, *source, owner) for name, source in contents.items()}
+                if owner == self.group.rank:
+                    mine[file_name] = tensors
+            self._write_files(draft, mine, in_background)
+        other_state = state.optimizer.other_state()
+        if other_state and self.group.is_main:
+            draft.tensor_names[OTHER_STATE_FILE] = list(other_state)
+            self._write_files(draft, {OTHER_STATE_FILE: {k: v.clone() for k, v in other_state.items()}}, False)
+        if not in_background:
+            self.wait()
+
+    def publish_if_written(self) -> None:
+        """After each step."""
+        if self._draft and all(self.group.gather(all(write.done() for write in self._draft.writes))):
+            self._publish(self._draft)
+
+    def wait(self) -> None:
+        if self._draft:
+            self._publish(self._draft)
+        self._thread.submit(lambda: None).result()  # old checkpoints may still be being deleted
+
+    def _new_draft_folder(self) -> Path:
+        # A new name each time: NFS may resolve a used one to the checkpoint that it became.
+        path = self.folder.checkpoint_path(0).with_name(
+            f"{DRAFT_PREFIX}-{self.group.gather(secrets.randbits(62))[0]:x}"
+        )
+        with _all_or_none(self.group, path):
+            if self.group.is_main:
+                for left_by_a_kill in path.parent.glob(f"{DRAFT_PREFIX}*"):
+                    shutil.rmtree(left_by_a_kill, ignore_errors=True)
+                path.mkdir(parents=True)
+        return path
+
+    def _is_worth_copying(self, files: list[tuple[str, FileContents]]) -> bool:
+        """A small state is written at once, and the copy of a large one must leave room on every host."""
+        size = 4 * sum(shard.parameter.size for _, contents in files for shard, _ in contents.values())
+        per_host = size * self.group.ranks_on_this_host() / self.group.world_size
+        has_room = bool(self._copies) or per_host < psutil.virtual_memory().available / 2
+        return all(self.group.gather(size >= BACKGROUND_BYTES and has_room))
+
+    def _write_files(self, draft: "Draft", files: dict[str, Json], in_background: bool) -> None:
+        for file_name, tensors in files.items():
+            if in_background:
+                tensors = {name: self._copy(name, tensor) for name, tensor in tensors.items()}
+            draft.writes.append(self._thread.submit(_write, draft.path / file_name, tensors))
+            if not in_background:
+                draft.writes[-1].exception()  # waits; `_publish` raises it on all ranks together
+
+    def _copy(self, name: str, tensor: Tensor) -> Tensor:
+        if self.group.world_size > 1:  # it was put together from the shards, and is a copy already
+            return tensor
+        if name not in self._copies:
+            self._copies[name] = torch.empty_like(tensor)
+        return self._copies[name].copy_(tensor)
+
+    def _publish(self, draft: "Draft") -> None:
+        self._draft = None
+        with _all_or_none(self.group, draft.path):
+            wait(draft.writes)
+            for write in draft.writes:
+                write.result()
+        with _all_or_none(self.group, draft.path):
+            if self.group.is_main:
+                files = {
+                    name: {"sha256": _take_digest(draft.path / name), "tensors": tensors}
+                    for name, tensors in draft.tensor_names.items()
+                }
+                write_index(draft.path, draft.index | {"files": files})
+                sync(draft.path)
+                final = draft.path.rename(self.folder.checkpoint_path(draft.index["step"]))
+                sync(final.parent)
+                keep = self.state.engine.config.checkpoint.keep
+                for old in _obsolete(self.folder.checkpoint_steps(), keep, draft.troubles):
+                    self._thread.submit(_delete, self.folder.checkpoint_path(old), Path(f"{draft.path}-{old}"))
+
+
+@dataclass
+class Draft:
+    """A checkpoint that is being written."""
+
+    path: Path
+    index: Json
+    troubles: list[int]
+    tensor_names: dict[str, list[str]] = field(default_factory=dict)  # by file
+    writes: list[Future] = field(default_factory=list)  # this rank's
 
 
 def _delete(checkpoint: Path, meanwhile: Path) -> None:
     """Under another name, so that a kill leaves no part of a checkpoint."""
-    if foreign := [path.name for path in checkpoint.iterdir() if not _OWN_FILE.fullmatch(path.name)]:
-        log.warning(f"{checkpoint} is kept past checkpoint.keep, since normlab did not write its {foreign[0]}.")
-    elif not checkpoint.is_symlink():
-        shutil.rmtree(checkpoint.rename(meanwhile))
+    try:
+        if foreign := [path.name for path in checkpoint.iterdir() if not _OWN_FILE.fullmatch(path.name)]:
+            log.warning(f"{checkpoint} is kept past checkpoint.keep, since normlab did not write its {foreign[0]}.")
+        elif not checkpoint.is_symlink():
+            shutil.rmtree(checkpoint.rename(meanwhile))
+    except OSError as error:
+        log.warning(f"{checkpoint} could not be deleted: {error.strerror}.")
 
 
 @contextmanager
@@ -111,16 +190,17 @@ def _obsolete(steps: list[int], keep: int, troubles: list[int]) -> list[int]:
     return [step for step in steps[:-keep] if step not in healthy]
 
 
-def _plan_files(state: TrainState) -> Iterator[tuple[str, dict[str, tuple[Shard, str | None]]]]:
-    """File names, and for each tensor in them its shard and moment. Every rank gets some to write."""
+def _plan_files(state: TrainState) -> list[tuple[str, FileContents]]:
+    """Every rank gets some to write."""
     limit = min(FILE_ELEMENTS, math.ceil(state.engine.params / state.engine.group.world_size))
     shards = state.engine.shards
     kinds: dict[str, list[tuple[Shard, str | None]]] = {
         "model": [(shard, None) for shard in shards],
         "optimizer": [(shard, moment) for shard in shards for moment in state.optimizer.moment_names(shard)],
     }
+    planned: list[tuple[str, FileContents]] = []
     for kind, tensors in kinds.items():
-        files: list[dict[str, tuple[Shard, str | None]]] = []
+        files: list[FileContents] = []
         held = limit
         for shard, moment in tensors:
             if held >= limit:
@@ -128,7 +208,8 @@ def _plan_files(state: TrainState) -> Iterator[tuple[str, dict[str, tuple[Shard,
                 held = 0
             files[-1][f"{shard.name}.{moment}" if moment else shard.name] = shard, moment
             held += math.prod(shard.shape)
-        yield from ((f"{kind}-{number:05d}.safetensors", contents) for number, contents in enumerate(files))
+        planned += [(f"{kind}-{number:05d}.safetensors", contents) for number, contents in enumerate(files)]
+    return planned
 
 
 def _whole(state: TrainState, shard: Shard, moment: str | None, owner: int) -> Tensor | None:

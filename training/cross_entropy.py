@@ -34,11 +34,12 @@ class HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, score: Score, dtype: torch.dtype, learns: bool
     ) -> tuple[Tensor, Tensor]:
-        vocab_size, is_half_precision = len(weight), dtype != weight.dtype
+        vocab_size = len(weight)
+        is_half_precision = dtype != x.dtype
         matrix = F.pad(weight.to(dtype), (0, 0, 0, -vocab_size % VOCAB_MULTIPLE)) if is_half_precision else weight
         size = max(LOGITS_AT_ONCE[x.device.type] // len(matrix), 1)
         cross_entropy, objective = x.new_zeros(()), x.new_zeros(())
-        ctx.grads = (torch.empty_like(x), torch.zeros_like(weight)) if learns else None
+        ctx.grads = (torch.empty_like(x), torch.zeros_like(weight, dtype=x.dtype)) if learns else None
         for start in range(0, len(x), size):
             chunk = x[start : start + size].detach().to(dtype)
             logits = (chunk @ matrix.detach().t()).requires_grad_(learns)

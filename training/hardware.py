@@ -11,6 +11,9 @@ from normlab.common.devices import is_native
 from normlab.common.errors import InputError
 from normlab.common.memory import keep_freed_memory
 from normlab.configs.schema import RunConfig
+from normlab.training.compiling import should_compile
+from normlab.training.footprint import Footprint, has_bf16_weights, state_bytes
+from normlab.training.preflight import choose_micro_batch_size
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,8 @@ class Setup:
     zero_stage: int
     compile: bool
     threads: int
+    bf16_weights: bool = False  # the model computes with bf16 matrices, beside an fp32 master copy
+    exchanges_once: bool = True  # gradients go between the ranks once a step, not once a micro-batch
 
 
 def choose_precision(config: RunConfig, device: torch.device) -> str:
@@ -37,14 +42,23 @@ def choose_precision(config: RunConfig, device: torch.device) -> str:
     return precision
 
 
-def choose_setup(config: RunConfig, device: torch.device, params: int, world_size: int, host_ranks: int) -> Setup:
+def choose_setup(
+    config: RunConfig,
+    device: torch.device,
+    params: int,
+    world_size: int,
+    host_ranks: int,
+    vocab_size: int | None = None,
+) -> Setup:
     train = config.train
     on_gpu = device.type == "cuda"
     precision = choose_precision(config, device)
     memory = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total // host_ranks
+    footprint = Footprint(config, vocab_size or config.data.vocab_size, device.type, precision, world_size)
+    micro_batch_size = choose_micro_batch_size(config, world_size)
     stage = config.requested_stage
     if stage is None:
-        stage = lowest_stage_that_fits(config, params, world_size, memory, on_gpu)
+        stage = footprint.lowest_stage(micro_batch_size, memory)
     # Half of the state is weights and gradients, which every optimizer needs.
     needed = state_bytes(params, stage, world_size)
     if needed / 2 > memory and not (on_gpu and config.offloads("optimizer")):
@@ -53,8 +67,8 @@ def choose_setup(config: RunConfig, device: torch.device, params: int, world_siz
             f"{memory / 1e9:,.0f}. Use more ranks, a higher train.zero_stage or a smaller model; see `normlab plan`."
         )
 
-    # A compiled block keeps its gathered weights for the backward pass, which undoes ZeRO 3.
-    compiled = on_gpu and stage < 3 if train.compile == "auto" else bool(train.compile)
+    bf16_weights = has_bf16_weights(config, precision, stage)
+    compiled = should_compile(config, device, stage, bf16_weights)
 
     if train.threads != "auto":
         threads = train.threads
@@ -62,7 +76,8 @@ def choose_setup(config: RunConfig, device: torch.device, params: int, world_siz
         threads = requested
     else:  # ranks that each take every core run over ten times slower
         threads = max(min(usable_cores() // host_ranks, torch.get_num_threads()), 1)
-    return Setup(device, precision, stage, compiled, threads)
+    exchanges_once = footprint.exchanges_once(stage, micro_batch_size, memory)
+    return Setup(device, precision, stage, compiled, threads, bf16_weights, exchanges_once)
 
 
 def apply_setup(config: RunConfig, setup: Setup, micro_batch_size: int) -> None:
@@ -73,20 +88,3 @@ def apply_setup(config: RunConfig, setup: Setup, micro_batch_size: int) -> None:
     else:
         model = config.model
         keep_freed_memory(4 * micro_batch_size * model.seq_len * model.d_model * model.n_layer)
-
-
-def state_bytes(params: int, stage: int, world_size: int) -> float:
-    """A rank's fp32 weights, gradients and Adam moments, and from stage 1 its shard of DeepSpeed's master copy."""
-    whole, sharded = {0: (16, 0), 1: (8, 12), 2: (4, 16), 3: (0, 20)}[stage]
-    return params * (whole + sharded / world_size)
-
-
-def lowest_stage_that_fits(config: RunConfig, params: int, world_size: int, memory: int, on_gpu: bool) -> int:
-    """Lower stages exchange less, so take the first that leaves half of the memory to activations."""
-    if config.offloads("param"):
-        return 3
-    if world_size == 1:
-        return 2 if config.offloads("optimizer") else 0
-    # Stage 0 exchanges gradients only after the backward pass; on GPUs the others overlap the two.
-    stages = range(1 if on_gpu or config.offloads("optimizer") else 0, 3)
-    return next((stage for stage in stages if state_bytes(params, stage, world_size) <= memory / 2), 3)

@@ -14,7 +14,7 @@ from normlab.common.storage import Json
 from normlab.data.batches import PADDING, validation_rows
 from normlab.runs.records import MetricsRow, Summary
 from normlab.training import hooks
-from normlab.training.checkpoints import save_state
+from normlab.training.checkpoints import CheckpointWriter
 from normlab.training.evaluation import continue_tokens, mean_loss
 from normlab.training.facts import run_facts
 from normlab.training.group import Group
@@ -35,6 +35,7 @@ def train(job: Job, group: Group, stop: StopRequest) -> Summary:
     _require_shared_folder(job, group)
     state, earlier = restore(job, group)
     trainer = Trainer(job, state, stop)
+    checkpoints = CheckpointWriter(state, job.folder)
     val_rows = validation_rows(job.corpus, config.model.seq_len, config.train.eval_tokens)
     facts = run_facts(job, state.engine, val_rows)
 
@@ -49,15 +50,19 @@ def train(job: Job, group: Group, stop: StopRequest) -> Summary:
                 row.update(_evaluate(job, state.engine, val_rows))
                 clock.restart()
             recorder.add(row)
+            checkpoints.publish_if_written()
             if state.step_filter.gave_up:
                 break
             stops = is_last or trainer.must_stop
-            if stops or (_is_due(step, config.checkpoint.every) and not state.step_filter.bad_steps):
+            is_time_to_save = trainer.must_save or _is_due(step, config.checkpoint.every)
+            if stops or (is_time_to_save and not state.step_filter.bad_steps):
                 recorder.flush()
-                save_state(state, job.folder, step, recorder.troubles())
+                checkpoints.save(step, recorder.troubles(), in_background=not stops)
+                trainer.save_timer.restart()
                 clock.restart()
             if stops:
                 break
+        checkpoints.wait()
         gave_up = state.step_filter.gave_up
         summary = recorder.finish(gave_up) if is_last or gave_up else recorder.summarise("interrupted")
         group.barrier()  # a launcher ends every rank once one has failed, so none leaves before the summary is written

@@ -16,8 +16,11 @@ class Objective(nn.Module):
     ) -> None:
         """With an `end_id`, attention stays inside the documents that it separates."""
         super().__init__()
-        self.model, self.dtype, self.end_id = model, dtype, end_id
-        vocab_size, softcap = model.vocab_size, model.config.logit_softcap
+        self.model = model
+        self.dtype = dtype
+        self.end_id = end_id
+        vocab_size = model.vocab_size
+        softcap = model.config.logit_softcap
         self.score: Score = lambda logits, targets: score_logits(logits, targets, vocab_size, softcap, z_loss)
 
     def _scope(self, tokens: Tensor, device: torch.device) -> Scope:
@@ -32,7 +35,7 @@ class Objective(nn.Module):
 
     def forward(self, rows: Tensor, logits_only: bool = False, in_fp32: bool = False) -> Tensor:
         """For rows of seq_len + 1 tokens on the host: the summed cross-entropy, and the sum that is minimised."""
-        device = self.model.embed.weight.device
+        device = next(self.model.parameters()).device  # by its name, ZeRO 3 would gather a parameter for this module
         if in_fp32:  # the logits, as a model that is loaded later computes them
             return self.model(rows.to(device), masked_scope(rows.to(device)))
         scope = self._scope(rows if logits_only else rows[:, :-1], device)
@@ -43,7 +46,8 @@ class Objective(nn.Module):
             if logits_only:
                 return self.model(rows, scope)
             stream = self.model.stream(rows[:, :-1].clamp(min=0), scope).flatten(0, 1)
-        targets, learns = rows[:, 1:].flatten(), torch.is_grad_enabled()
+        targets = rows[:, 1:].flatten()
+        learns = torch.is_grad_enabled()
 
         def loss(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
             return HeadLoss.apply(x, weight, targets, self.score, self.dtype, learns)

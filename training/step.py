@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,10 +30,23 @@ class Totals:
     unigram_loss: float
     grad_squares: np.ndarray  # each parameter's sum of squares, without the loss scale
     must_stop: bool  # some rank was asked to
+    must_save: bool  # by some rank's clock
 
     @property
     def grad_norm(self) -> float:
         return math.sqrt(self.grad_squares.sum())
+
+
+class Timer:
+    def __init__(self, minutes: float | None) -> None:
+        self.seconds = 60 * (minutes or math.inf)
+        self.restart()
+
+    def restart(self) -> None:
+        self._started = time.monotonic()
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._started >= self.seconds
 
 
 class Trainer:
@@ -40,7 +54,9 @@ class Trainer:
         self.config = job.config
         self.state = state
         self.stop = stop
+        self.save_timer = Timer(job.config.checkpoint.every_minutes)
         self.must_stop = False
+        self.must_save = False
         self.loader = BatchLoader(job, state.engine.group)
         self.monitor = StepMonitor(state)
         self.kernel = KernelWatch(job.config.model, state.engine.setup)
@@ -51,6 +67,7 @@ class Trainer:
         batch = self.loader.batch(step)
         totals = self._compute_gradients(step, batch)
         self.must_stop = totals.must_stop
+        self.must_save = totals.must_save
 
         loss = totals.loss
         grad_norm = totals.grad_norm
@@ -77,7 +94,7 @@ class Trainer:
         group = engine.group
         scale = self.state.scaler.scale
         seed_dropout(self.config, step, group.rank)
-        known = torch.tensor([batch.unigram_loss, self.stop.is_due()], dtype=torch.float64)
+        known = torch.tensor([batch.unigram_loss, self.stop.is_due(), self.save_timer.is_due()], dtype=torch.float64)
         known = known.to(group.device, non_blocking=True)
         loss = torch.zeros(1, dtype=torch.float64, device=group.device)
         last_row = max(batch.micro_batches)
@@ -92,5 +109,5 @@ class Trainer:
         # The step's one exchange and one host sync.
         means = torch.cat([loss, known]) / group.world_size
         sums = group.sum(torch.cat([means, engine.local_grad_squares()])).cpu().numpy()
-        mean_loss, unigram_loss, stop_requests = sums[: len(means)].tolist()
-        return Totals(mean_loss, unigram_loss, sums[len(means) :] / scale**2, stop_requests > 0)
+        mean_loss, unigram_loss, stop_requests, save_requests = sums[: len(means)].tolist()
+        return Totals(mean_loss, unigram_loss, sums[len(means) :] / scale**2, stop_requests > 0, save_requests > 0)

@@ -18,8 +18,10 @@ def norms(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors))
 
 
-def allow_recompiles(count: int) -> None:
-    torch._dynamo.config.recompile_limit = count
+def configure_compiler(recompiles: int) -> None:
+    torch._dynamo.config.recompile_limit = recompiles
+    # A saved view of a weight would keep its memory after ZeRO 3 has let go of it.
+    torch._functorch.config.recompute_views = True
 
 
 def mark_length_dynamic(tensor: Tensor) -> None:

@@ -43,7 +43,7 @@ MOVED_MODULES = {
     "normlab.tools.forecasting.rungs": "normlab.studies.forecast.rungs",
     "normlab.tools.forecasting.writing": "normlab.studies.forecast.writing",
     "normlab.tools.planning.budget": "normlab.perf.plan.budget",
-    "normlab.tools.planning.footprint": "normlab.perf.plan.footprint",
+    "normlab.tools.planning.footprint": "normlab.training.footprint",
     "normlab.tools.probing": "normlab.studies.probing",
     "normlab.tools.reporting.arms": "normlab.studies.report.arms",
     "normlab.tools.reporting.figures": "normlab.studies.report.figures",
@@ -86,6 +86,7 @@ MOVED_MODULES = {
 
 # By released module: the names that are not in its successor, as "module" or "module:new_name".
 MOVED_NAMES = {
+    "normlab.training.deepspeed_config": {"BUCKET_ELEMENTS": "normlab.training.footprint"},
     "normlab.configs.schema": {
         "OWNED_DEEPSPEED_KEYS": "normlab.configs.deepspeed_section",
     },
@@ -148,6 +149,8 @@ MOVED_NAMES = {
         "Guard": "normlab.compat.training",
     },
     "normlab.training.hardware": {
+        "state_bytes": "normlab.training.footprint",
+        "lowest_stage_that_fits": "normlab.compat.training",
         "DTYPES": "normlab.common.devices",
         "pick_device": "normlab.common.devices",
         "is_native": "normlab.common.devices",

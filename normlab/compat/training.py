@@ -20,7 +20,8 @@ from normlab.model.roles import ParameterInfo, describe
 from normlab.runs.folder import RunFolder
 from normlab.runs.stored_tensors import Checkpoint
 from normlab.training import evaluation
-from normlab.training.checkpoints import save_state
+from normlab.training.checkpoints import CheckpointWriter
+from normlab.training.footprint import Footprint
 from normlab.training.group import Group
 from normlab.training.loader import split_rows
 from normlab.training.optim import muon, optimizers
@@ -147,7 +148,7 @@ class Stepper(Trainer):
 
 def save_checkpoint(engine: Engine, guard: Guard, folder: RunFolder, step: int, troubles: list[int]) -> None:
     engine.state.load_counters(asdict(guard))
-    save_state(engine.state, folder, step, troubles)
+    CheckpointWriter(engine.state, folder).save(step, troubles)
 
 
 def restore_optimizer(engine: Engine, checkpoint: Checkpoint) -> Guard:
@@ -252,3 +253,10 @@ def initial_tensor(config: ModelConfig, seed: int, name: str, shape: Sequence[in
 @lru_cache(maxsize=1)
 def _described(config: str) -> dict[str, ParameterInfo]:
     return describe_parameters(ModelConfig.model_validate_json(config), 1)
+
+
+def lowest_stage_that_fits(config: RunConfig, params: int, world_size: int, memory: int, on_gpu: bool) -> int:
+    footprint = Footprint(config, config.data.vocab_size, "cuda" if on_gpu else "cpu", "fp32", world_size)
+    footprint.params = params
+    footprint.moments = 2 * params
+    return footprint.lowest_stage(1, memory)

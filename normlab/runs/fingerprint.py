@@ -1,29 +1,34 @@
 """What a model computes on a few seeded random tokens.
 
 A checkpoint records this for the live model. Whatever loads its weights must compute the same, which catches weights
-that were saved in the wrong order and model code that has changed since.
+that were saved in the wrong order and model code that has changed since. It is computed in fp32 from matrices
+that are rounded to bf16, since a live model may have no others.
 """
 
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from normlab.common.errors import InputError
 from normlab.common.storage import Json
 from normlab.model.attention import Scope
-from normlab.model.decoder import Decoder
+from normlab.model.decoder import Decoder, Head
 
 TOKENS = 16
 LOGITS_PER_TOKEN = 4
 TOLERANCE = 1e-3  # of the logits' RMS
 JITTER = 1e-6  # about what another device's rounding does to a block's output
 JITTER_MARGIN = 30
+ROUNDED_AT_ONCE = 1 << 20
 
-Forward = Callable[[Tensor], Tensor]  # tokens (1, time) to fp32 logits (1, time, vocab)
+Forward = Callable[[Tensor], Tensor]  # tokens (batch, time) to fp32 logits (batch, time, vocab)
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,10 @@ class Fingerprint:
         draws = random.Random(0)
         tokens = [draws.randrange(model.vocab_size) for _ in range(min(TOKENS, model.config.seq_len))]
         ids = [draws.randrange(model.vocab_size) for _ in range(LOGITS_PER_TOKEN)]
-        logits = _logits(model, forward, tokens, ids)
         # A model near divergence magnifies rounding, and must still load on other hardware.
-        with _jittered(model):
-            noise = (_logits(model, forward, tokens, ids) - logits).abs().max()
+        with _second_row_jittered(model):
+            logits, jittered = _logits(model, forward, [tokens, tokens], ids)
+        noise = (jittered - logits).abs().max()
         tolerance = torch.maximum(TOLERANCE * logits.square().mean().sqrt(), JITTER_MARGIN * noise)
         return cls(tokens, ids, logits.tolist(), tolerance.item()) if tolerance.isfinite() else None
 
@@ -50,7 +55,7 @@ class Fingerprint:
         """Refuses a model, in eval mode, that does not compute this. `source` names its weights."""
         tokens = self.tokens[: model.config.seq_len]
         expected = torch.tensor(self.logits[: len(tokens)], dtype=torch.float64)
-        difference = (_logits(model, forward, tokens, self.ids) - expected).abs().max().item()
+        difference = (_logits(model, forward, [tokens], self.ids)[0] - expected).abs().max().item()
         if not difference <= self.tolerance:
             raise InputError(
                 f"{source} does not compute what it did in training: logits differ by {difference:.2g}, and rounding "
@@ -71,23 +76,46 @@ def masked_scope(tokens: Tensor) -> Scope:
 
 
 @torch.no_grad()
-def _logits(model: Decoder, forward: Forward | None, tokens: list[int], ids: list[int]) -> Tensor:
-    inputs = torch.tensor([tokens])
+def _logits(model: Decoder, forward: Forward | None, rows: list[list[int]], ids: list[int]) -> Tensor:
+    inputs = torch.tensor(rows)
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
-        logits = forward(inputs) if forward else model(inputs.to(model.embed.weight.device))
+        with _matrices_rounded(model):
+            logits = forward(inputs) if forward else model(inputs.to(model.embed.weight.device))
     finally:
         torch.set_float32_matmul_precision(precision)
-    return logits[0, :, ids].double().cpu()
+    return logits[:, :, ids].double().cpu()
 
 
 @contextmanager
-def _jittered(model: Decoder) -> Iterator[None]:
+def _matrices_rounded(model: Decoder) -> Iterator[None]:
+    def forward(module: Any, x: Tensor) -> Tensor:
+        if isinstance(module, nn.Embedding):
+            return F.embedding(x, module.weight).bfloat16().to(torch.promote_types(module.weight.dtype, torch.float32))
+        # A few rows at a time, which stay in the cache.
+        parts = module.weight.split(max(ROUNDED_AT_ONCE // module.in_features, 1))
+        product = torch.cat([x @ part.bfloat16().to(x.dtype).t() for part in parts], -1)
+        return product if module.bias is None else product + module.bias
+
+    modules = [module for module in model.modules() if type(module) in (nn.Linear, nn.Embedding, Head)]
+    for module in modules:
+        module.forward = partial(forward, module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            del module.forward
+
+
+@contextmanager
+def _second_row_jittered(model: Decoder) -> Iterator[None]:
     draws = torch.Generator().manual_seed(0)
 
     def jitter(module: object, inputs: object, output: Tensor) -> Tensor:
-        return output * (1 + JITTER * torch.randn(output.shape, generator=draws)).to(output.device)
+        factors = 1 + JITTER * torch.randn(output.shape, generator=draws)
+        factors[0] = 1
+        return output * factors.to(output.device)
 
     with ExitStack() as hooks:
         for module in (model.embed, *model.blocks):

@@ -12,6 +12,7 @@ from normlab.configs.study import load_study
 from normlab.model.decoder import Decoder
 from normlab.perf.plan.plans import plan_run
 from normlab.runs.folder import RunFolder
+from normlab.training import hardware
 from normlab.training.costs import flops_per_token, gpu_named
 from tests.support import BIN, ROOT, column, free_port, shell
 
@@ -40,6 +41,26 @@ def test_a_plan_answers_by_field_and_by_key():
     result = plan_run(load_config("gpt_124m"), "H100", 8, 0.4)
     assert result.fit.zero_stage == result["fit"]["zero_stage"] == 1 and result.get("absent") is None
     assert json.loads(json.dumps(result.as_json())) == result
+
+
+@pytest.mark.parametrize("gpus", [8, 16, 64])
+@pytest.mark.parametrize("name", ["gpt_124m", "gpt_350m", "gpt_1b", "gpt_7b"])
+def test_each_shipped_size_fits_what_auto_picks_on_h100s(capsys, monkeypatch, name, gpus):
+    result = plan(capsys, f"--config={name}", f"--gpus={gpus}", "--gpu=h100")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (80e9, 80e9))
+    monkeypatch.setattr(hardware, "is_native", lambda *_: True)
+    setup = hardware.choose_setup(load_config(name), torch.device("cuda"), result["params"], gpus, 8, 50304)
+    assert (setup.zero_stage, setup.exchanges_once) == (result["zero_stage"], result["exchanges_once"])
+    assert result["memory_gb_by_stage"][str(setup.zero_stage)] == result["fit"]["memory_gb"] <= 64
+
+
+def test_a_studys_hours_are_those_of_its_runs(capsys):
+    study = plan(capsys, "--config=gpu_ladder", "rungs=[124m,350m]", "--gpu=h100")
+    small = plan(capsys, "--config=gpt_124m", "train.steps=1000", "--gpus=8", "--gpu=h100", "--link=100")
+    first, second = study["sizes"]
+    assert (first["runs"], second["runs"], first["plan"]["gpu_hours"]) == (144, 144, small["gpu_hours"])
+    assert study["gpu_hours"] == pytest.approx(144 * (small["gpu_hours"] + second["plan"]["gpu_hours"]))
+    assert small["traffic_gpu_hours"] == pytest.approx(8 * 1000 * (4 + 2) * small["params"] * 7 / 8 / 100e9 / 3600)
 
 
 def test_what_cannot_fit_is_said(capsys):

@@ -1,19 +1,22 @@
 """However a run is laid out, it gives the numbers of a plain PyTorch loop."""
 
+import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+import normlab
 from normlab.data.corpus import open_corpus
 from normlab.model.decoder import Decoder
-from normlab.model.init import initialise
+from normlab.model.init import InitialWeights, initialise
 from normlab.runs.folder import RunFolder
-from normlab.training import hooks
-from tests.support import BIN, ROOT, assert_same_tensors, column, free_port, plain_loop, shell, stored_tensors
+from normlab.training.footprint import Footprint
+from tests.support import BIN, ROOT, Runs, assert_same_tensors, column, free_port, plain_loop, shell, stored_tensors
 
 STAGES = [0, 1, 2, 3]
 
@@ -28,6 +31,13 @@ def assert_equals_plain_loop(run):
 
 
 @pytest.mark.parametrize(("stage", "ranks", "micro"), [(s, r, m) for s in STAGES for r, m in ((1, 8), (2, 2))])
+def test_every_stage(runs, stage, ranks, micro):
+    run = runs.train(f"train.zero_stage={stage}", f"train.micro_batch_size={micro}", ranks=ranks)
+    assert (run.summary()["world_size"], run.summary()["zero_stage"]) == (ranks, stage)
+    assert_equals_plain_loop(run)
+
+
+@pytest.mark.parametrize(("stage", "ranks", "micro"), [(2, 2, 2)])
 def test_through_the_deepspeed_launcher(runs, stage, ranks, micro):
     arguments = runs.arguments(f"train.zero_stage={stage}", f"train.micro_batch_size={micro}")
     done = shell(BIN / "deepspeed", "--num_gpus", ranks, "--master_port", free_port(), ROOT / "train.py", *arguments)
@@ -110,17 +120,84 @@ def test_a_tiny_clip_sets_the_size_of_the_update(runs, stage):
     assert first_update(run).norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.02), ("fp16", 0.003)])
-def test_mixed_precision_against_fp32(runs, stage, precision, tolerance):
-    # 64 micro-batches on each rank: accumulating them in bf16 would be over 3% off.
-    settings = [*ONE_SGD_STEP, "optim.clip=0", "model.n_layer=2", "model.placement=sandwich", "train.batch_size=128"]
+# 64 micro-batches on each rank: accumulating them in bf16 would be over 3% off.
+LONG_STEP = [*ONE_SGD_STEP, "optim.clip=0", "model.n_layer=2", "model.placement=sandwich", "train.batch_size=128"]
+
+
+@pytest.fixture(scope="module")
+def exact(tiny, tmp_path_factory):
+    return Runs(tiny, tmp_path_factory.mktemp("exact")).train(*LONG_STEP)
+
+
+def leave_no_room_for_the_whole_gradient():
+    Footprint.exchanges_once = lambda *_: False
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision", "tolerance", "patch"),
+    [
+        *((stage, *pair, None) for stage in STAGES for pair in (("bf16", 0.02), ("fp16", 0.003))),
+        (2, "bf16", 0.02, leave_no_room_for_the_whole_gradient),
+    ],
+)
+def test_mixed_precision_against_fp32(runs, exact, stage, precision, tolerance, patch):
     mixed = [f"train.precision={precision}", f"train.zero_stage={stage}", "train.micro_batch_size=1"]
-    run, exact = runs.train(*settings, *mixed, ranks=2), runs.train(*settings)
+    run = runs.train(*LONG_STEP, *mixed, ranks=2, patch=patch)
     for key in ("layer_grad_norm", "layer_residual_rms"):
         np.testing.assert_allclose(column(run, key), column(exact, key), rtol=tolerance)
     error = (first_update(run) - first_update(exact)).norm() / first_update(exact).norm()
     assert 1e-5 < error < tolerance  # above fp32's rounding: the 16-bit path really ran
+
+
+@pytest.mark.parametrize(
+    ("stage", "keys"),
+    [
+        (2, ["offload_optimizer.device=cpu", "round_robin_gradients=true"]),
+        (1, ["overlap_comm=true", "reduce_bucket_size=500"]),
+        (3, ["offload_optimizer.device=cpu", "overlap_comm=true"]),
+    ],
+)
+def test_bf16_weights_with_muon_and_a_tied_head_follow_fp32(runs, stage, keys):
+    model = [
+        "model.tie_embeddings=true",
+        "model.bias=true",
+        "model.position=learned",
+        "optim.name=muon",
+        "train.steps=3",
+    ]
+    layout = [
+        f"train.zero_stage={stage}",
+        "train.micro_batch_size=2",
+        *(f"deepspeed.zero_optimization.{k}" for k in keys),
+    ]
+    run = runs.train(*model, *layout, "train.precision=bf16", "train.exchange_precision=bf16", ranks=2)
+    reference = runs.train(*model)
+    np.testing.assert_allclose(column(run, "loss"), column(reference, "loss"), atol=0.01, rtol=0)
+    np.testing.assert_allclose(column(run, "layer_grad_norm"), column(reference, "layer_grad_norm"), rtol=0.03)
+    assert normlab.load(run.path)[0].head.weight.dtype == torch.float32  # loading checks it against the live model
+
+
+def test_a_sharded_run_without_room_for_its_gradient(runs):
+    settings = ["train.zero_stage=2", "train.micro_batch_size=1"]
+    assert_equals_plain_loop(runs.train(*settings, ranks=2, patch=leave_no_room_for_the_whole_gradient))
+
+
+def note_draws(log):
+    draw = InitialWeights.__call__
+
+    def draw_and_note(self, name, shape):
+        with log.open("a") as file:
+            print(os.environ["RANK"], name, file=file)
+        return draw(self, name, shape)
+
+    InitialWeights.__call__ = draw_and_note
+
+
+def test_each_tensor_is_drawn_once_and_the_ranks_take_turns(runs):
+    run = runs.train("train.zero_stage=1", "train.steps=1", ranks=2, patch=partial(note_draws, runs.folder / "log"))
+    ranks, names = np.loadtxt(runs.folder / "log", str).T
+    assert sorted(names) == sorted(name for name in stored_tensors(run) if "exp_avg" not in name)
+    assert np.mean(ranks == "0") == pytest.approx(0.5, abs=0.05)
 
 
 def test_validation_loss_covers_the_whole_split(runs):
@@ -140,24 +217,6 @@ def test_the_monitor_changes_no_result(runs):
     assert len(column(watched, "layer_grad_norm")) == 10
     assert not column(unwatched, "layer_grad_norm")
     assert_same_tensors(stored_tensors(watched), stored_tensors(unwatched))
-
-
-def note_graphs():
-    """A patch: each row gets the number of graphs compiled so far, and of the breaks in them."""
-    from torch._dynamo.utils import counters
-
-    hooks.AFTER_STEP.append(
-        lambda _, row: row.update(graphs=[counters["stats"]["unique_graphs"], len(counters["graph_break"])])
-    )
-
-
-def test_compiled_blocks_never_break_or_recompile(runs):
-    settings = ["train.micro_batch_size=4", "model.placement=scaled", "model.n_layer=4"]
-    run = runs.train("train.compile=true", *settings, patch=note_graphs)
-    graphs, breaks = column(run, "graphs")[0]  # the loss, the first block, and one for all that scale their input
-    assert graphs <= 3 and breaks == 0 and column(run, "graphs") == [[graphs, 0]] * 10
-    assert (run.summary()["compiled"], run.summary()["attention_kernel"]) == (True, "flash_cpu")
-    assert stored_tensors(run).keys() >= dict(assert_equals_plain_loop(run).named_parameters()).keys()
 
 
 def forbid_the_whole_model():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from normlab.training.optim import loss_scale
 from tests.support import (
     BIN,
     ROOT,
@@ -60,6 +61,16 @@ def test_fp16_halves_its_scale_until_the_gradient_fits(runs, stage):
     assert column(run, "loss_scale")[-1] == 2 ** (26 - len(skips))
     assert column(run, "loss")[-1] < column(run, "loss")[0] - 0.1
     assert all(tensor.dtype == torch.float32 and tensor.isfinite().all() for tensor in stored_tensors(run).values())
+
+
+def grow_the_scale_soon():
+    loss_scale.GROWTH_STEPS = 3
+
+
+def test_fp16_doubles_its_scale_after_a_stretch_of_good_steps(runs):
+    run = runs.train("train.precision=fp16", "train.loss_scale=4", "train.steps=7", patch=grow_the_scale_soon)
+    assert column(run, "loss_scale") == [4, 4, 4, 8, 8, 8, 16]
+    assert column(run, "grad_norm") == pytest.approx(column(runs.train("train.steps=7"), "grad_norm"), rel=0.01)
 
 
 def test_the_monitor_looks_at_the_start_at_its_interval_and_after_an_alarm(runs):

@@ -51,6 +51,16 @@ def test_sixteen_bits_run_on_a_flash_kernel(runs, precision, compiled):
     assert_near_the_cpu(run, 2e-2)
 
 
+def test_cuda_graphs_on_one_gpu(runs):
+    assert_near_the_cpu(runs.train(*SHAPE, "train.compile=true", "train.precision=bf16"), 2e-2)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_bf16_weights_compiled_in_the_sharded_stages(runs, stage):
+    settings = ["train.precision=bf16", "train.exchange_precision=bf16", "train.compile=true"]
+    assert_near_the_cpu(on_gpus(runs, *settings, f"train.zero_stage={stage}"), 2e-2)
+
+
 @pytest.mark.parametrize("kernel", ["flash_varlen", "flash_attn"])
 def test_documents_on_a_variable_length_kernel_equal_a_mask(runs, tmp_path, kernel):
     if kernel == "flash_attn" and not importlib.util.find_spec("flash_attn"):

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from normlab.configs.loading import load_config
 from normlab.configs.schema import RunConfig
 from normlab.training import hardware
+from normlab.training.footprint import Footprint
 from normlab.training.launch import Launch
 
 CPU = torch.device("cpu")
@@ -24,9 +26,12 @@ def test_ranks_share_the_cores(monkeypatch):
     assert [hardware.choose_setup(RunConfig(), CPU, 1000, ranks, ranks).threads for ranks in (1, 2, 16)] == [8, 4, 1]
 
 
-@pytest.mark.parametrize(("params", "gpus", "stage"), [(124e6, 1, 0), (124e6, 8, 1), (6e9, 8, 2), (13e9, 8, 3)])
-def test_the_stage_rises_with_the_model(params, gpus, stage):
-    assert hardware.lowest_stage_that_fits(RunConfig(), params, gpus, 80e9, on_gpu=True) == stage
+@pytest.mark.parametrize(
+    ("name", "changes", "gpus", "stage"),
+    [("gpt_124m", [], 1, 0), ("gpt_124m", [], 8, 1), ("gpt_7b", [], 8, 2), ("gpt_7b", ["model.n_layer=44"], 16, 3)],
+)
+def test_the_stage_rises_with_the_model(name, changes, gpus, stage):
+    assert Footprint(load_config(name, changes), 50304, "cuda", "bf16", gpus).lowest_stage(1, 80e9) == stage
 
 
 def test_srun_gives_ranks_and_a_batch_script_does_not(monkeypatch):

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -43,6 +44,7 @@ def kill_and_resume(runs, settings, ranks, then=(), then_ranks=None):
         (2, ["train.zero_stage=3", "train.activation_checkpointing=true"]),
         (1, ["train.precision=fp16", f"train.loss_scale={2**21}"]),
         (2, ["train.precision=bf16"]),
+        (2, ["train.precision=bf16", "train.zero_stage=1"]),
         (2, ["train.zero_stage=2", "optim.name=muon"]),
     ],
 )
@@ -73,6 +75,51 @@ def test_at_another_world_size_and_stage(runs, optimizer, before, after):
     resumed = kill_and_resume(runs, settings, before[0], [f"train.zero_stage={after[1]}"], after[0])
     assert (resumed.summary()["world_size"], resumed.summary()["zero_stage"]) == after
     np.testing.assert_allclose(column(resumed, "loss"), column(runs.train(*settings), "loss"), atol=1e-4, rtol=0)
+
+
+def test_between_bf16_weights_and_fp32_ones(runs):
+    settings = ["schedule.name=constant", "monitor.sample_tokens=0"]
+    for steps, stage, precision in ((3, 0, "fp32"), (6, 3, "bf16"), (10, 0, "fp32")):
+        layout = [f"train.zero_stage={stage}", f"train.precision={precision}"]
+        run = runs.train(*settings, *layout, f"train.steps={steps}", name="run")
+    np.testing.assert_allclose(column(run, "loss"), column(runs.train(*settings), "loss"), atol=0.01, rtol=0)
+
+
+def write_in_the_background_until(step, then_die):
+    """A patch: no file is written before that step, so a run that waited for its checkpoint would hang."""
+    write = checkpoints._write
+    may_write = threading.Event()
+
+    def write_later(path, tensors):
+        assert may_write.wait(60)
+        write(path, tensors)
+
+    def release(state, now):
+        if now == step:
+            may_write.set()
+
+    if then_die:
+        die_at(step)
+    checkpoints.BACKGROUND_BYTES = 0
+    checkpoints._write = write_later
+    hooks.BEFORE_STEP.append(release)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_checkpoint_in_the_background_holds_its_own_step(runs, ranks):
+    settings = [*SETTINGS, "checkpoint.keep=9", "monitor.sample_tokens=0"]
+    killed = partial(write_in_the_background_until, 9, True)
+    assert not runs.train(*settings, name="run", ranks=ranks, patch=killed, status=KILLED).checkpoint_steps()
+    run = runs.train(*settings, name="run", ranks=ranks, patch=partial(write_in_the_background_until, 9, False))
+    assert sorted(path.name for path in (run.path / "checkpoints").iterdir()) == ["step-12", "step-16", "step-6"]
+    waited = runs.train(*settings, ranks=ranks)
+    for step in (6, 12):
+        assert_same_tensors(stored_tensors(run, step), stored_tensors(waited, step))
+
+
+def test_a_checkpoint_is_due_by_the_clock(runs):
+    settings = ["train.steps=3", "checkpoint.keep=9", "monitor.sample_tokens=0"]
+    assert runs.train(*settings, "checkpoint.every_minutes=1e-9", ranks=2).checkpoint_steps() == [1, 2, 3]
 
 
 def snapshot(folder):

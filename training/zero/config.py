@@ -1,7 +1,8 @@
 """The config that DeepSpeed gets."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,33 +13,59 @@ from normlab.common.storage import Json
 from normlab.configs.deepspeed_section import passed_on
 from normlab.configs.loading import merge
 from normlab.configs.schema import RunConfig
+from normlab.model.roles import ParameterInfo
+from normlab.training.footprint import BUCKET_ELEMENTS
 from normlab.training.hardware import Setup
 
 log = logging.getLogger(__name__)
 
-BUCKET_ELEMENTS = 50_000_000
+PREFETCH_ELEMENTS = 50_000_000  # DeepSpeed's default
 
 
-def build_deepspeed_config(config: RunConfig, setup: Setup, micro_batch_size: int, params: int) -> Json:
-    """DeepSpeed sees an fp32 model: its 16-bit sections accumulate in 16 bits, so normlab autocasts instead."""
-    zero: Json = {"stage": setup.zero_stage, "overlap_comm": setup.device.type == "cuda"}
-    if setup.zero_stage:
-        zero["reduce_bucket_size"] = min(params, BUCKET_ELEMENTS)  # the default is a 2 GB buffer
-    if setup.zero_stage in (1, 2) and not config.offloads("optimizer"):
-        zero["compute_grad_norm"] = False  # normlab has it already
-    generated = {
+def build_deepspeed_config(
+    config: RunConfig, setup: Setup, micro_batch_size: int, params: int, parameters: Collection[ParameterInfo] = ()
+) -> Json:
+    """Unless the weights are in bf16, DeepSpeed sees an fp32 model, and normlab autocasts."""
+    generated: Json = {
         "train_batch_size": config.train.batch_size,
         "train_micro_batch_size_per_gpu": micro_batch_size,
         "gradient_clipping": 0.0,  # DeepSpeed's default is 1; normlab clips
-        "zero_optimization": zero,
+        "communication_data_type": config.train.exchange_precision,
+        "zero_optimization": _zero_section(config, setup, params, parameters),
         "zero_force_ds_cpu_optimizer": False,
         "timers": {"throughput": {"enabled": False}},  # it syncs the device on every micro-batch
     }
+    if setup.bf16_weights:
+        generated["bf16"] = {"enabled": True}
+        generated["data_types"] = {"grad_accum_dtype": "fp32"}
+        if setup.zero_stage == 3:
+            small = [f"{re.escape(each.name)}$" for each in parameters if not each.decays]
+            generated["data_types"]["keep_in_fp32_modules"] = small
     given = passed_on(config.deepspeed)
     merged = merge(generated, given)
+    merged["zero_optimization"]["stage"] = deepspeed_stage(setup)
     if given:
         _check(merged, given)
     return merged
+
+
+def deepspeed_stage(setup: Setup) -> int:
+    """DeepSpeed's stage 1 has another optimizer for bf16, which all-reduces. Stage 2, exchanging once, is ZeRO 1."""
+    return 2 if setup.zero_stage == 1 and setup.bf16_weights else setup.zero_stage
+
+
+def _zero_section(config: RunConfig, setup: Setup, params: int, parameters: Collection[ParameterInfo]) -> Json:
+    zero: Json = {"overlap_comm": setup.device.type == "cuda"}
+    if setup.zero_stage:
+        zero["reduce_bucket_size"] = min(params, BUCKET_ELEMENTS)  # the default is a 2 GB buffer
+    if setup.zero_stage in (1, 2):
+        zero["use_multi_rank_bucket_allreduce"] = False  # a gradient goes to its owner, not to every rank
+        if not config.offloads("optimizer"):
+            zero["compute_grad_norm"] = False  # normlab has it already
+    if setup.zero_stage == 3:
+        block = sum(each.size for each in parameters if each.block == 0)
+        zero["stage3_prefetch_bucket_size"] = max(block, PREFETCH_ELEMENTS)
+    return zero
 
 
 @contextmanager

@@ -5,22 +5,22 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normlab.common import torch_internals
 from normlab.common.devices import DTYPES
 from normlab.common.storage import Json
 from normlab.configs.schema import RunConfig
-from normlab.model.decoder import Decoder
 from normlab.model.roles import ParameterInfo
+from normlab.training.compiling import compile_model, uses_cuda_graphs
 from normlab.training.flash_attention import use_flash_attn_if_wanted
 from normlab.training.group import Group
 from normlab.training.hardware import Setup
 from normlab.training.objective import Objective
-from normlab.training.zero.config import build_deepspeed_config, explaining_refusals
-from normlab.training.zero.shards import Shard, check_shards, fill_weights, find_shards, local_squares
-
-WeightSource = Callable[[str, tuple[int, ...]], Tensor]  # a whole tensor, by name and shape
+from normlab.training.zero import exchange
+from normlab.training.zero.config import build_deepspeed_config, deepspeed_stage, explaining_refusals
+from normlab.training.zero.shards import Shard, check_shards, find_shards, local_squares
+from normlab.training.zero.weights import WeightSource, build_unfilled, fill_masters, hand_to_model
 
 
 class NoUpdate(torch.optim.Optimizer):
@@ -45,59 +45,67 @@ class ZeroEngine:
         end_id: int | None,
     ) -> None:
         """With an `end_id`, attention stays inside the documents that it separates."""
-        import deepspeed
-
         self.config = config
         self.setup = setup
         self.group = group
         self.micro_batch_size = micro_batch_size
         self.params = sum(parameter.size for parameter in parameters.values())
         with explaining_refusals(config):
-            settings = build_deepspeed_config(config, setup, micro_batch_size, self.params)
+            settings = build_deepspeed_config(config, setup, micro_batch_size, self.params, parameters.values())
 
-        self.model = self._build_model(settings, vocab_size=parameters["embed.weight"].shape[0])
-        fill_weights(self.model, weights, group.rank)
+        self.model = build_unfilled(config, parameters["embed.weight"].shape[0], setup, settings)
+        use_flash_attn_if_wanted(self.model, config, setup)
         objective = Objective(self.model, DTYPES[setup.precision], config.optim.z_loss, end_id)
+        self._cuda_graphs = setup.compile and uses_cuda_graphs(config, setup.device, setup.zero_stage, micro_batch_size)
         if setup.compile:
-            self._compile(objective)
+            compile_model(objective, config, setup.device, self._cuda_graphs)
+        # A flat buffer of ZeRO 1 or 2 has one type. Gains and biases stay in fp32, and so outside it.
+        mixes_types = setup.bf16_weights and setup.zero_stage < 3
+        named = list(self.model.named_parameters())
+        self._unsharded = [each for name, each in named if mixes_types and not parameters[name].decays]
+        sharded = [each for name, each in named if not mixes_types or parameters[name].decays]
+        with explaining_refusals(config):
+            self.deepspeed = self._initialize(objective, sharded, settings)
+        if mixes_types:
+            exchange.accumulate_in_fp32(self.deepspeed.optimizer, sharded)
+            for parameter in self._unsharded:
+                parameter.data = parameter.data.float()
+
+        self.shards = find_shards(self.model, self.deepspeed.optimizer, setup.zero_stage, group, parameters)
+        self._is_last = True
+        self.load_weights(weights)
+
+    def _initialize(self, objective: Objective, parameters: list[nn.Parameter], settings: Json) -> Any:
+        import deepspeed
 
         if NoUpdate not in deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS:
             deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS.append(NoUpdate)
-        optimizer = NoUpdate(self.model.parameters())
-        with explaining_refusals(config):
-            self.deepspeed, *_ = deepspeed.initialize(model=objective, optimizer=optimizer, config=settings)
-        if group.world_size == 1 and setup.zero_stage == 0:
-            self.deepspeed.enable_backward_allreduce = False  # it would copy every gradient twice, for nothing
-        self.shards = find_shards(self.model, self.deepspeed.optimizer, setup.zero_stage, group, parameters)
+        engine, *_ = deepspeed.initialize(model=objective, optimizer=NoUpdate(parameters), config=settings)
+        if self.group.world_size == 1 and self.setup.zero_stage == 0:
+            engine.enable_backward_allreduce = False  # it would copy every gradient twice, for nothing
+        return engine
+
+    def load_weights(self, weights: WeightSource) -> None:
+        """Between steps, on every rank."""
+        fill_masters(self.shards, weights, self.group)
+        hand_to_model(self.deepspeed.optimizer, self.setup.zero_stage)
         self.check_shards()
-
-    def _build_model(self, settings: Json, vocab_size: int) -> Decoder:
-        import deepspeed
-
-        # zero.Init shards each layer as it is made, so no rank ever holds the whole model.
-        is_sharded = self.setup.zero_stage == 3
-        with deepspeed.zero.Init(config_dict_or_path=settings, dtype=torch.float32) if is_sharded else nullcontext():
-            model = Decoder(self.config.model, vocab_size, self.config.train.activation_checkpointing)
-        use_flash_attn_if_wanted(model, self.config, self.setup)
-        if is_sharded:  # one gather per block, not one per matrix
-            deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in model.blocks}))
-        return model
-
-    def _compile(self, objective: Objective) -> None:
-        torch_internals.allow_recompiles(8 + 2 * self.config.model.n_layer)  # past the limit, blocks would run eagerly
-        for block in self.model.blocks:
-            # Only `forward`: hooks on the block, ZeRO's among them, stay outside the graph.
-            block.forward = torch.compile(block.forward)
-        objective.score = torch.compile(objective.score, dynamic=False)
 
     def forward(self, rows: Tensor, is_last: bool) -> tuple[Tensor, Tensor]:
         """A micro-batch's mean cross-entropy and objective. The ranks' gradients are averaged after the last."""
+        self._is_last = is_last
+        if self._cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         self.deepspeed.set_gradient_accumulation_boundary(is_last)
         cross_entropy, objective = self.deepspeed(rows) / rows[:, 1:].numel()
         return cross_entropy.detach(), objective
 
     def backward(self, loss: Tensor) -> None:
-        self.deepspeed.backward(loss)
+        waits = not self._is_last and self.setup.exchanges_once and deepspeed_stage(self.setup) == 2
+        with exchange.keeping_gradients_local(self.deepspeed) if waits else nullcontext():
+            self.deepspeed.backward(loss)
+        if self._is_last:
+            exchange.average([each.grad.view(-1) for each in self._unsharded if each.grad is not None], self.group)
 
     def local_grad_squares(self) -> Tensor:
         return self.local_squares(lambda shard: shard.grad())
@@ -112,6 +120,8 @@ class ZeroEngine:
     def finish_step(self) -> None:
         """Hands the master weights to the model on every rank, and clears the gradients."""
         self.deepspeed.step()
+        for parameter in self._unsharded:
+            parameter.grad = None
 
     def check_shards(self) -> None:
         check_shards(self.shards, self.model, self.group)
@@ -119,6 +129,8 @@ class ZeroEngine:
     @contextmanager
     def inference(self, eager: bool = False) -> Iterator[None]:
         """No gradients and no dropout. Every rank must make the same forward passes."""
+        # For a small model, a graph without gradients would take longer to compile than it saves.
+        eager = eager or self._cuda_graphs or self.setup.device.type == "cpu"
         uncompiled = torch.compiler.set_stance("force_eager") if eager and self.setup.compile else nullcontext()
         self.deepspeed.eval()
         with torch.no_grad(), uncompiled:

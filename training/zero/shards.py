@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from normlab.common import torch_internals
 from normlab.common.errors import InputError
 from normlab.model.roles import ParameterInfo
-from normlab.training.group import Group
+
+if TYPE_CHECKING:
+    from normlab.training.group import Group
 
 
 @dataclass(frozen=True)
@@ -41,32 +43,24 @@ class Shard:
         return tensor.detach().view(-1)[self.offset : self.offset + self.size]
 
 
-@torch.no_grad()
-def fill_weights(model: nn.Module, weights: Callable[[str, tuple[int, ...]], Tensor], rank: int) -> None:
-    """Before DeepSpeed makes its master copy. Under ZeRO 3 a rank keeps only its part of each tensor."""
-    parameter: Any
-    for name, parameter in model.named_parameters():
-        if hasattr(parameter, "ds_tensor"):
-            start, size = stage3_range(parameter, rank)
-            parameter.ds_tensor.zero_()  # the padding counts in DeepSpeed's overflow check
-            parameter.ds_tensor[:size] = weights(name, tuple(parameter.ds_shape)).view(-1)[start : start + size]
-            parameter.ds_secondary_tensor = None  # ZeRO++'s second copy still has the constructor's values
-        else:
-            parameter.copy_(weights(name, tuple(parameter.shape)))
-
-
-def find_shards(model: nn.Module, zero: Any, stage: int, group: Group, infos: dict[str, ParameterInfo]) -> list[Shard]:
+def find_shards(
+    model: nn.Module, zero: Any, stage: int, group: "Group", infos: dict[str, ParameterInfo]
+) -> list[Shard]:
     """A shard for every parameter, in the same order on every rank. Some may be empty."""
     pairs = [(infos[name], parameter) for name, parameter in model.named_parameters()]
-    if stage == 0:
-        return [_replica(*pair, counts=index % group.world_size == group.rank) for index, pair in enumerate(pairs)]
     if stage == 3:
         return [_stage3_shard(*pair, zero, group.rank) for pair in pairs]
-    index_of = {parameter: index for index, members in enumerate(zero.bit16_groups) for parameter in members}
-    return [_stage12_shard(info, parameter, zero, index_of[parameter], group.rank) for info, parameter in pairs]
+    flat_groups = zero.bit16_groups if stage else []
+    index_of = {parameter: index for index, members in enumerate(flat_groups) for parameter in members}
+    return [
+        _stage12_shard(info, parameter, zero, index_of[parameter], group.rank)
+        if parameter in index_of
+        else _replica(info, parameter, counts=number % group.world_size == group.rank)
+        for number, (info, parameter) in enumerate(pairs)
+    ]
 
 
-def check_shards(shards: list[Shard], model: nn.Module, group: Group) -> None:
+def check_shards(shards: list[Shard], model: nn.Module, group: "Group") -> None:
     """Refuses to go on unless the ranks' shards hold each of the model's values, once. Called on every rank."""
     parameters: dict[str, Any] = dict(model.named_parameters())
     matched = [shard.size if shard.counts and _holds(shard, parameters[shard.name]) else 0 for shard in shards]
@@ -84,8 +78,10 @@ def _holds(shard: Shard, parameter: Any) -> bool:
         live = parameter.ds_tensor[: shard.size]
     else:
         live = parameter.detach().view(-1)[shard.start : shard.start + shard.size]
-    held = shard.within(shard.master)
-    return torch.equal(held.view(torch.int32), live.to(held.device).view(torch.int32))  # by bits, since NaN ≠ NaN
+    held = shard.within(shard.master).to(live.device, live.dtype)
+    if held.data_ptr() == live.data_ptr():
+        return True
+    return torch.equal(held.view(torch.int16), live.view(torch.int16))  # by bits, since NaN ≠ NaN
 
 
 def stage3_range(parameter: Any, rank: int) -> tuple[int, int]:
@@ -145,7 +141,7 @@ def local_squares(shards: list[Shard], part: Callable[[Shard], Tensor], device: 
     return torch.stack([torch.dot(each, each) for each in parts]).double()
 
 
-def assemble(shard: Shard, local: Tensor | None, owner: int, group: Group) -> Tensor | None:
+def assemble(shard: Shard, local: Tensor | None, owner: int, group: "Group") -> Tensor | None:
     """The whole tensor on the `owner` rank's CPU, from each rank's `local` part. Every rank must call it."""
     if group.world_size == 1 and local is not None:
         return local.cpu().view(shard.shape)
