@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from normlab.common.cores import requested_threads, usable_cores
+from normlab.common.cores import requested_threads, share_of_cores, usable_cores
 from normlab.common.devices import is_native
 from normlab.common.errors import InputError
 from normlab.common.memory import keep_freed_memory
@@ -75,7 +75,7 @@ def choose_setup(
     elif requested := requested_threads():
         threads = requested
     else:  # ranks that each take every core run over ten times slower
-        threads = max(min(usable_cores() // host_ranks, torch.get_num_threads()), 1)
+        threads = min(share_of_cores(usable_cores(), host_ranks), torch.get_num_threads())
     exchanges_once = footprint.exchanges_once(stage, micro_batch_size, memory)
     return Setup(device, precision, stage, compiled, threads, bf16_weights, exchanges_once)
 
