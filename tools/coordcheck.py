@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from normlab.common.command import Parser, listing, positive, run_command
+from normlab.common.command import Parser, between, listing, positive, run_command
+from normlab.common.cores import MAX_JOBS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,6 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     sizes.add_argument("--depths", type=listing(positive), metavar="2,4", help="vary the depth instead")
     parser.add_argument("--steps", type=positive, default=4, metavar="N", help="default: 4")
+    parser.add_argument(
+        "--jobs", type=between(1, MAX_JOBS, int), metavar="N", help="runs at a time; default: by the cores"
+    )
     parser.add_out()
     args = parser.parse_intermixed_args(argv)
     given = args.widths or args.depths
@@ -27,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     config = load_config(args.config, args.overrides)
     axis = "n_layer" if args.depths else "d_model"
     values = sorted(given or [config.model.d_model * times for times in (1, 2, 4, 8)])
-    print(run_coordinate_check(config, axis, values, args.steps, args.out))
+    print(run_coordinate_check(config, axis, values, args.steps, args.out, args.jobs))
     return 0
 
 

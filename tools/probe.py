@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from normlab.common.command import Parser, between, listing, positive, run_command
+from normlab.common.cores import MAX_JOBS
 
 MAX_SEED = 2**63 - 1
 
@@ -16,6 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--depths", type=listing(positive), metavar="6,12", help="default: the config's")
     parser.add_argument(
         "--seeds", type=listing(between(0, MAX_SEED, int)), default=[0, 1, 2], metavar="0,1", help="default: 0,1,2"
+    )
+    parser.add_argument(
+        "--jobs", type=between(1, MAX_JOBS, int), metavar="N", help="models at a time; default: by the cores"
     )
     parser.add_out()
     args = parser.parse_intermixed_args(argv)
@@ -38,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     else:
         parser.error("give --config or --model")
-    print(run_probe(configs, source, args.out))
+    print(run_probe(configs, source, args.out, args.jobs))
     return 0
 
 

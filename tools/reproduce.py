@@ -3,19 +3,23 @@
 import sys
 from collections.abc import Sequence
 
-from normlab.common.command import Parser, run_command
+from normlab.common.command import Parser, between, run_command
+from normlab.common.cores import MAX_JOBS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("reproduce", __doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="claims from docs/reproduce.md; default: all")
     parser.add_argument("--data", default="builtin", metavar="SOURCE", help="the corpus; default: %(default)s")
+    parser.add_argument(
+        "--jobs", type=between(1, MAX_JOBS, int), metavar="N", help="runs or models at a time; default: by the cores"
+    )
     parser.add_out()
     args = parser.parse_intermixed_args(argv)
 
     from normlab.studies.reproduce.results import check_claims
 
-    for text in check_claims(args.names, args.data, args.out):
+    for text in check_claims(args.names, args.data, args.out, args.jobs):
         print(text, flush=True)
     return 0
 

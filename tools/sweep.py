@@ -1,13 +1,14 @@
 """Run a grid of configs with seeds, and report on it. The same command goes on with a stopped or grown study."""
 
+import argparse
 import shlex
 import sys
 from collections.abc import Sequence
 
 from normlab.common.command import Parser, between, run_command, say
+from normlab.common.cores import MAX_JOBS
 
 EXIT_CRASHED = 1  # as a run that crashes exits
-MAX_JOBS = 10_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,13 +23,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     instead.add_argument("--slurm", action="store_true", help="write a Slurm job array of the runs that are due")
     args = parser.parse_intermixed_args(argv)
 
+    from normlab.data.hub_listings import pinned_in
+
+    with pinned_in(args.out):
+        return _sweep(args)
+
+
+def _sweep(args: argparse.Namespace) -> int:
     from normlab.configs.study import load_study
     from normlab.runs.sweep_files import BEST_FILE, SCRIPT_FILE, check_report_folder, check_sweep_folder
     from normlab.studies.sweep.estimate import describe_dry_run
     from normlab.studies.sweep.slurm import write_job_array
     from normlab.studies.sweep.sweep_folder import every_run_crashed, run_sweep
+    from normlab.training.job_data import began_without_cap
 
     study = load_study(args.config, args.overrides)
+    if any(began_without_cap(study.cells[0].config.data, run) for run in args.out.glob("runs/*")):
+        say("This sweep began without data.max_tokens, and keeps its tokens.")
+        study = load_study(args.config, [*args.overrides, "data.max_tokens=null"])
     check_sweep_folder(args.out, BEST_FILE)
     check_report_folder(args.out)
     if args.dry_run:

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+MAX_JOBS = 10_000  # of a command's --jobs
+
 
 def usable_cores() -> int:
     """The cores that this process may use: a container's quota can be below what it sees."""

@@ -1,10 +1,15 @@
 """A whole probe: the models to look at, and its folder. Mistakes are found before torch is imported."""
 
+import copy
 import itertools
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
+
 from normlab.common.command import progress_bar
+from normlab.common.cores import thread_budget
 from normlab.common.errors import InputError
 from normlab.common.ownership import Contents, OutputFolder
 from normlab.common.storage import Json
@@ -13,6 +18,7 @@ from normlab.configs.schema import RunConfig
 from normlab.data.batches import Batches
 from normlab.data.corpus import open_corpus
 from normlab.hf.pretrained import Pretrained
+from normlab.studies.side_by_side import side_by_side, threads_each
 from normlab.training.preflight import choose_micro_batch_size
 
 FORMAT_VERSION = 1
@@ -48,11 +54,11 @@ def trained_config(source: Pretrained, base: RunConfig, seed: int) -> RunConfig:
     return base.model_copy(update=sections)
 
 
-def run_probe(configs: list[RunConfig], source: Pretrained | None, out: Path) -> str:
+def run_probe(configs: list[RunConfig], source: Pretrained | None, out: Path, jobs: int | None = None) -> str:
     """Of `source` on each config's batch, or else of each config's fresh model. Returns what the terminal shows."""
     output = OutputFolder(out, Contents("probe.json", _FIGURE_GLOBS))
     output.check()
-    rows = _measure(configs, source)
+    rows = _measure(configs, source, jobs)
 
     from normlab.studies.probing import fit_growth
 
@@ -62,7 +68,7 @@ def run_probe(configs: list[RunConfig], source: Pretrained | None, out: Path) ->
     return _as_text(fits, configs[0].model.norm, out)
 
 
-def _measure(configs: list[RunConfig], source: Pretrained | None) -> list[Json]:
+def _measure(configs: list[RunConfig], source: Pretrained | None, jobs: int | None) -> list[Json]:
     corpus = open_corpus(configs[0].data)
     micro_batch_size = choose_micro_batch_size(configs[0], 1)
     if source and corpus.tokenizer.sha256 != source.tokenizer.sha256:
@@ -77,18 +83,44 @@ def _measure(configs: list[RunConfig], source: Pretrained | None) -> list[Json]:
     from normlab.model.init import initialise
     from normlab.studies.probing import measure_layers
 
+    device = pick_device(0)
+    vocab_size = corpus.tokenizer.vocab_size
+    at_once = 1 if device.type == "cuda" else _models_that_fit(configs, vocab_size, micro_batch_size)
+    jobs = jobs or at_once
     trained = build_model(source) if source else None
-    rows = []
-    for config, batch in zip(progress_bar("probe", iterable=configs, delay=1), batches, strict=True):
-        model = trained or initialise(Decoder(config.model, corpus.tokenizer.vocab_size), config.train.seed)
+    building = threading.Lock()  # constructors draw from torch's one global generator
+
+    def build(config: RunConfig) -> Decoder:
+        with building:
+            if trained:
+                return trained if jobs == 1 else copy.deepcopy(trained)
+            return initialise(Decoder(config.model, vocab_size), config.train.seed)
+
+    def measure(index: int) -> Json:
+        config = configs[index]
+        batch = batches[index]
         if source and source.start_id is not None:
             batch[:, 0] = source.start_id
         about = {"placement": config.model.placement, "n_layer": config.model.n_layer, "seed": config.train.seed}
         end_id = corpus.tokenizer.end_id if config.train.document_mask else None
-        measures = measure_layers(model.to(pick_device(0)), torch.from_numpy(batch), micro_batch_size, end_id)
+        measures = measure_layers(build(config).to(device), torch.from_numpy(batch), micro_batch_size, end_id)
         init = "trained" if source else config.model.init_scheme
-        rows.append({**about, "init": init, "norm": config.model.norm, **measures})
-    return rows
+        return {**about, "init": init, "norm": config.model.norm, **measures}
+
+    rows = side_by_side(measure, range(len(configs)), jobs, threads_each(at_once))
+    return list(progress_bar("probe", iterable=rows, total=len(configs), delay=1))
+
+
+def _models_that_fit(configs: list[RunConfig], vocab_size: int, micro_batch_size: int) -> int:
+    """At once, on the cores and in half of the memory."""
+    most = min(thread_budget(), len(configs))
+    if most == 1:
+        return 1
+    from normlab.training.footprint import Footprint
+
+    deepest = max(configs, key=lambda config: config.model.n_layer)
+    each = Footprint(deepest, vocab_size, "cpu", "fp32", 1).peak_bytes(0, micro_batch_size, False)
+    return max(min(most, int(psutil.virtual_memory().total / 2 / each)), 1)
 
 
 def _write_figures(rows: list[Json], output: OutputFolder) -> None:

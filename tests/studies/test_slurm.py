@@ -3,9 +3,11 @@
 import json
 import os
 
+import pytest
+
 from normlab.cli import main
 from normlab.runs.folder import RunFolder
-from tests.support import shell
+from tests.support import ROOT, shell
 
 
 def test_an_array_task_requeues_and_resumes_and_odd_paths_stay_text(tiny, tmp_path, monkeypatch):
@@ -17,6 +19,7 @@ def test_an_array_task_requeues_and_resumes_and_odd_paths_stay_text(tiny, tmp_pa
     out = tmp_path / "it's $(touch injected) `touch injected`"
     command = ["sweep", "--config=study.json", "--out", str(out), "--slurm"]
     assert main(command) == 0 and "--array=0-1\n" in (out / "sweep.sbatch").read_text()
+    assert "--nodes=1\n" in (out / "sweep.sbatch").read_text() and "--mem=0" not in (out / "sweep.sbatch").read_text()
 
     env = os.environ | {
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
@@ -28,3 +31,44 @@ def test_an_array_task_requeues_and_resumes_and_odd_paths_stay_text(tiny, tmp_pa
     assert (tmp_path / "calls").read_text() == "requeue 7_1\n" and not (tmp_path / "injected").exists()
     assert RunFolder(next(out.glob("runs/seed=1*"))).is_done()
     assert main(command) == 0 and "--array=0-0\n" in (out / "sweep.sbatch").read_text()
+
+
+@pytest.fixture
+def submit(tmp_path):
+    def submit(srun, restarts=0):
+        """The job's status, and whether it requeued."""
+        for name, body in {"srun": srun, "scontrol": 'echo "$@"'}.items():
+            (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+            (tmp_path / name).chmod(0o755)
+        slurm = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(restarts)}
+        done = shell("bash", ROOT / "tools/train.sbatch", env=os.environ | slurm, cwd=tmp_path)
+        return done.returncode, done.stdout == "requeue 7\n"
+
+    return submit
+
+
+@pytest.mark.parametrize("status", [0, 1, 2, 3, 75, 134, 137, 138, 143])
+def test_only_a_signal_or_an_aborted_rank_requeues(submit, status):
+    assert submit(f"exit {status}") == (status, status > 3)
+    assert submit(f"exit {status}", restarts=50) == (status, False)
+
+
+def test_bad_input_on_one_rank_does_not_pass_for_the_abort_of_the_others(submit, tmp_path):
+    assert submit('echo "2 digest 1.0" > "$NORMLAB_FAILURES"; exit 134') == (2, False)
+    assert not list(tmp_path.glob(".normlab*"))
+
+
+def test_aborts_in_a_row_end_the_job(submit):
+    requeued = [submit(f"exit {status}")[1] for status in (134, 134, 75, 134, 137, 134, 134)]
+    assert requeued == [True, True, True, True, True, True, False]
+
+
+def test_the_shell_passes_the_time_warning_on_and_waits_for_the_save(submit):
+    srun = "trap 'sleep 0.1; exit 75' USR1; sleep 0.1; kill -USR1 $PPID; for _ in {1..100}; do sleep 0.1; done"
+    assert submit(srun) == (75, True)
+
+
+def test_prepare_only_fills_the_cache_and_trains_nothing(runs, monkeypatch):
+    monkeypatch.setenv("NORMLAB_CACHE", str(runs.folder / "cache"))
+    assert main(["train", *runs.arguments(), "--prepare-only"]) == 0
+    assert len(list(runs.folder.glob("cache/*/meta.json"))) == 1 and not (runs.folder / "run").exists()

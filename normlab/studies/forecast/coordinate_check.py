@@ -2,24 +2,38 @@
 
 from pathlib import Path
 
+from normlab.common.cores import thread_budget
 from normlab.common.errors import InputError
 from normlab.common.ownership import Contents, OutputFolder
+from normlab.configs.loading import with_changes
 from normlab.configs.schema import RunConfig
+from normlab.data.hub_listings import pinned_in
 from normlab.studies.forecast.coordinates import FLAT, coordinate_study, measure_changes
+from normlab.studies.side_by_side import threads_each, using_threads
+from normlab.studies.sweep.pool import default_jobs
 from normlab.studies.sweep.sweep_folder import run_sweep, unfinished
 
 FORMAT_VERSION = 1
 FIGURE_FILE = "coordcheck.svg"
 
 
-def run_coordinate_check(config: RunConfig, axis: str, sizes: list[int], steps: int, out: Path) -> str:
+def run_coordinate_check(
+    config: RunConfig, axis: str, sizes: list[int], steps: int, out: Path, jobs: int | None = None
+) -> str:
     """`axis` is d_model or n_layer. Returns what the terminal shows."""
     output = OutputFolder(out, Contents("coordcheck.json", (FIGURE_FILE,)))
     output.check()
-    configs = run_sweep(coordinate_study(config, axis, sizes, steps), out)
-    if left := unfinished(configs):
-        raise InputError(f"{left[0].out_dir} did not finish; its train.log says why. Run the same command to go on.")
-    rows = [measure_changes(each) for each in configs]
+    if config.train.threads == "auto":
+        config = with_changes(config, {"train.threads": threads_each(len(sizes))})
+    with pinned_in(out):
+        study = coordinate_study(config, axis, sizes, steps)
+        configs = run_sweep(study, out, jobs or default_jobs(int(config.train.threads)))
+        if left := unfinished(configs):
+            raise InputError(
+                f"{left[0].out_dir} did not finish; its train.log says why. Run the same command to go on."
+            )
+        with using_threads(thread_budget()):
+            rows = [measure_changes(each) for each in configs]
 
     import numpy as np
 

@@ -15,6 +15,7 @@ XIONG = "Xiong et al. 2020"
 class Lab:
     out: Path
     source: str  # the corpus of the claims that train a language model
+    jobs: int | None = None  # runs or models at a time, each on one thread
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,22 @@ from normlab.common.errors import InputError
 from normlab.common.storage import Json
 from normlab.configs.loading import merge, nest
 from normlab.configs.study import Study, build_study
+from normlab.data.hub_listings import pinned_in
 from normlab.runs.folder import RunFolder
 from normlab.studies.probing import line_chart
 from normlab.studies.report.runs import Run
 from normlab.studies.reproduce.claims import XIONG, Claim, Lab, Outcome
+from normlab.studies.sweep.pool import default_jobs
 from normlab.studies.sweep.sweep_folder import run_sweep
 
-STEPS, SEEDS = 400, (0, 1)
+STEPS = 400
+SEEDS = (0, 1)
 EVALUATIONS = range(25, STEPS + 1, 25)
 WARMUP = 200
 SHORT_WARMUP = WARMUP // 8  # the paper's 500 steps against its 4,000
-RATE, SMALL_RATE, SGD_RATE = 3e-3, 3e-4, 1.0
+RATE = 3e-3
+SMALL_RATE = 3e-4
+SGD_RATE = 1.0
 BASE: Json = {
     "model": {
         **{"n_layer": 6, "n_head": 2, "d_model": 32, "seq_len": 32},
@@ -56,9 +61,11 @@ class Trial:
 
     def __init__(self, lab: Lab, *recipes: Recipe) -> None:
         keys = ("model.placement", "schedule.warmup_steps", "optim.name", "optim.lr", "schedule.name")
-        base = merge(BASE, nest({"data.source": lab.source}))
+        base = merge(BASE, nest({"data.source": lab.source, "train.threads": 1}))
         studies = [build_study(base, dict(zip(keys, recipe, strict=True)), SEEDS) for recipe in recipes]
-        configs = iter(run_sweep(Study(list(keys), [c for study in studies for c in study.cells]), lab.out / "sweep"))
+        cells = [cell for study in studies for cell in study.cells]
+        with pinned_in(lab.out / "sweep"):
+            configs = iter(run_sweep(Study(list(keys), cells), lab.out / "sweep", lab.jobs or default_jobs(1)))
         self.runs = {recipe: [_finished(Path(next(configs).out_dir)) for _ in SEEDS] for recipe in recipes}
 
     def gain(self, recipe: Recipe) -> float:
@@ -97,7 +104,10 @@ def _trains(trial: Trial, recipe: Recipe, reference: Recipe) -> bool:
 
 
 def needs_warmup(optimizer: str, lr: float, lab: Lab) -> Outcome:
-    post, warm_post, pre, warm_pre = (Recipe(p, w, optimizer, lr) for p in ("post", "pre") for w in (0, WARMUP))
+    post = Recipe("post", 0, optimizer, lr)
+    warm_post = Recipe("post", WARMUP, optimizer, lr)
+    pre = Recipe("pre", 0, optimizer, lr)
+    warm_pre = Recipe("pre", WARMUP, optimizer, lr)
     trial = Trial(lab, post, warm_post, pre, warm_pre)
     post_needs_it = _trains(trial, warm_post, warm_pre) and not _trains(trial, post, warm_post)
     return trial.outcome(post_needs_it and _trains(trial, pre, warm_pre))
@@ -105,10 +115,10 @@ def needs_warmup(optimizer: str, lr: float, lab: Lab) -> Outcome:
 
 def gradients_after_warmup(lab: Lab) -> Outcome:
     (runs,) = Trial(lab, Recipe("post", WARMUP)).runs.values()
-    looks = {"at step 1": 1, "after the warmup": WARMUP}
+    steps = {"at step 1": 1, "after the warmup": WARMUP}
     norms = {
         name: np.array([run.history.layers("grad_norm")[run.history.monitored_steps.index(step)] for run in runs])
-        for name, step in looks.items()
+        for name, step in steps.items()
     }
     before, after = (float(each[:, -1].mean()) for each in norms.values())
     lines = {name: (range(1, each.shape[1] + 1), each) for name, each in norms.items()}
@@ -121,20 +131,27 @@ def gradients_after_warmup(lab: Lab) -> Outcome:
 
 
 def warmup_length(lab: Lab) -> Outcome:
-    long, short, short_and_slow = Recipe("post", WARMUP), *(Recipe("post", SHORT_WARMUP, lr=RATE / n) for n in (1, 2))
-    trial = Trial(lab, long, short, short_and_slow, pre := Recipe("pre", WARMUP))
+    long = Recipe("post", WARMUP)
+    short = Recipe("post", SHORT_WARMUP)
+    short_and_slow = Recipe("post", SHORT_WARMUP, lr=RATE / 2)
+    pre = Recipe("pre", WARMUP)
+    trial = Trial(lab, long, short, short_and_slow, pre)
     return trial.outcome(_trains(trial, long, pre) and not _trains(trial, short, long))
 
 
 def radam(lab: Lab) -> Outcome:
-    post, rescued, pre, pre_radam = (Recipe(p, 0, name) for p in ("post", "pre") for name in ("adam", "radam"))
+    post = Recipe("post")
+    rescued = Recipe("post", optimizer="radam")
+    pre = Recipe("pre")
+    pre_radam = Recipe("pre", optimizer="radam")
     trial = Trial(lab, post, rescued, pre, pre_radam)
     is_rescued = _trains(trial, rescued, pre_radam) and not _trains(trial, post, rescued)
     return trial.outcome(is_rescued and abs(trial.gain(pre_radam) / trial.gain(pre) - 1) < 0.1)
 
 
 def small_rate(lab: Lab) -> Outcome:
-    slow, warm = Recipe("post", lr=SMALL_RATE, schedule="constant"), Recipe("post", WARMUP)
+    slow = Recipe("post", lr=SMALL_RATE, schedule="constant")
+    warm = Recipe("post", WARMUP)
     trial = Trial(lab, slow, warm)
     return trial.outcome(_trains(trial, slow, warm) and trial.gain(slow) < trial.gain(warm))
 

@@ -13,12 +13,13 @@ from normlab.data.corpus import open_corpus
 from normlab.runs.sweep_files import check_sweep_folder
 from normlab.studies.reproduce import counterparts, theory, toys
 from normlab.studies.reproduce.claims import Lab
+from normlab.studies.side_by_side import using_threads
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
 
 
-def check_claims(names: Sequence[str], source: str, out: Path) -> Iterator[str]:
+def check_claims(names: Sequence[str], source: str, out: Path, jobs: int | None = None) -> Iterator[str]:
     """No names means all. Yields what the terminal shows, as each claim is done."""
     claims = {claim.name: claim for module in (theory, toys, counterparts) for claim in module.CLAIMS}
     names = list(dict.fromkeys(names or claims))
@@ -36,7 +37,8 @@ def check_claims(names: Sequence[str], source: str, out: Path) -> Iterator[str]:
         rows = {row["name"]: row for row in read_json(out / RESULTS_FILE, FORMAT_VERSION)["rows"]}
     output = _output(out, [*rows, *names])
     for name in names:
-        outcome = claims[name].check(Lab(out, source))
+        with using_threads(1):  # so that the figures do not depend on the cores
+            outcome = claims[name].check(Lab(out, source, jobs))
         about = {key: value for key, value in vars(claims[name]).items() if key != "check"}
         rows[name] = about | {"measured": outcome.measured, "holds": outcome.holds, "values": outcome.values}
         output.write(f"{name}.svg", as_svg(outcome.figure))

@@ -5,6 +5,7 @@ from functools import cache, partial
 import numpy as np
 import torch
 
+from normlab.common.cores import thread_budget
 from normlab.common.storage import Json
 from normlab.configs.schema import ModelConfig
 from normlab.model.decoder import Decoder
@@ -12,9 +13,14 @@ from normlab.model.init import initialise
 from normlab.model.norms import norm_if
 from normlab.studies.probing import line_chart, measure_layers, power_law
 from normlab.studies.reproduce.claims import XIONG, Claim, Lab, Outcome, spelled_out
+from normlab.studies.side_by_side import side_by_side
 
-WIDTH, CONTEXT, BATCH, VOCAB = 512, 32, 4, 1024
-DEPTHS, SEEDS = (6, 12, 24, 48), (0, 1, 2)
+WIDTH = 512
+CONTEXT = 32
+BATCH = 4
+VOCAB = 1024
+DEPTHS = (6, 12, 24, 48)
+SEEDS = (0, 1, 2)
 PROFILE_DEPTH = 12
 SETTING = f"At initialisation: d = {WIDTH}, one causal head, W_Q = W_K = 0, ReLU, Gaussian inputs, {len(SEEDS)} seeds"
 
@@ -32,13 +38,16 @@ def _measures(placement: str, depth: int, seed: int) -> Json:
     return measure_layers(model, tokens.view(BATCH, -1))
 
 
-def _by_seed(placement: str, depth: int, measure: str) -> np.ndarray:
-    return np.array([_measures(placement, depth, seed)[f"layer_{measure}"] for seed in SEEDS])
+def _by_seed(placement: str, depth: int, measure: str, lab: Lab | None) -> np.ndarray:
+    jobs = lab.jobs if lab and lab.jobs else thread_budget()
+    rows = side_by_side(partial(_measures, placement, depth), SEEDS, jobs, threads=1)
+    return np.array([row[f"layer_{measure}"] for row in rows])
 
 
 def post_sum(_: Lab) -> Outcome:
-    squares = _by_seed("post", max(DEPTHS), "mlp_sum_rms") ** 2
-    means, blocks = squares.mean(0), np.arange(1, max(DEPTHS) + 1)
+    squares = _by_seed("post", max(DEPTHS), "mlp_sum_rms", _) ** 2
+    means = squares.mean(0)
+    blocks = np.arange(1, max(DEPTHS) + 1)
     lines = {"measured": (blocks, squares), "published": (blocks, np.full((1, len(blocks)), 1.5))}
     return Outcome(
         f"{means.min():.2f} to {means.max():.2f} over {len(blocks)} blocks",
@@ -49,8 +58,9 @@ def post_sum(_: Lab) -> Outcome:
 
 
 def pre_stream(_: Lab) -> Outcome:
-    squares = _by_seed("pre", max(DEPTHS), "residual_rms") ** 2
-    means, blocks = squares.mean(0), np.arange(1, max(DEPTHS) + 1)
+    squares = _by_seed("pre", max(DEPTHS), "residual_rms", _) ** 2
+    means = squares.mean(0)
+    blocks = np.arange(1, max(DEPTHS) + 1)
     low, high = 1 + blocks / 2, 1 + 3 * blocks / 2
     lines = {"measured": (blocks, squares), "1 + l/2": (blocks, low[None]), "1 + 3l/2": (blocks, high[None])}
     return Outcome(
@@ -62,7 +72,8 @@ def pre_stream(_: Lab) -> Outcome:
 
 
 def norm_jacobian(_: Lab) -> Outcome:
-    norm, scales = norm_if(True, ModelConfig(norm="layernorm"), WIDTH), (0.25, 0.5, 1, 2, 4, 8)
+    norm = norm_if(True, ModelConfig(norm="layernorm"), WIDTH)
+    scales = (0.25, 0.5, 1, 2, 4, 8)
     draws = torch.Generator().manual_seed(0)
     inputs = [scale * torch.randn(WIDTH, generator=draws) for scale in scales]
     spectral = np.array([torch.linalg.matrix_norm(torch.func.jacrev(norm)(x), 2).item() for x in inputs])
@@ -77,7 +88,7 @@ def norm_jacobian(_: Lab) -> Outcome:
 
 
 def last_gradient(placement: str, published_exponent: float, _: Lab) -> Outcome:
-    norms = np.array([_by_seed(placement, depth, "grad_norm_down")[:, -1] for depth in DEPTHS]).T
+    norms = np.array([_by_seed(placement, depth, "grad_norm_down", _)[:, -1] for depth in DEPTHS]).T
     exponent = power_law(DEPTHS, norms.mean(0).tolist())
     law = norms.mean(0)[0] * (np.array([DEPTHS]) / DEPTHS[0]) ** published_exponent
     lines = {"measured": (DEPTHS, norms), f"L^{published_exponent:g}": (DEPTHS, law)}
@@ -90,7 +101,7 @@ def last_gradient(placement: str, published_exponent: float, _: Lab) -> Outcome:
 
 
 def gradient_profile(placement: str, _: Lab) -> Outcome:
-    norms = _by_seed(placement, PROFILE_DEPTH, "grad_norm_down")
+    norms = _by_seed(placement, PROFILE_DEPTH, "grad_norm_down", _)
     means = norms.mean(0)
     return Outcome(
         f"{means[0]:.3g} in the first of {PROFILE_DEPTH} blocks and {means[-1]:.3g} in the last",

@@ -14,11 +14,15 @@ from normlab.model.init import initialise
 from normlab.model.norms import norm_if
 from normlab.studies.probing import gradient_measures, line_chart
 from normlab.studies.reproduce.claims import Claim, Lab, Outcome
+from normlab.studies.side_by_side import using_threads
 from normlab.training.objective import Objective
 
-SAMPLES, CLASSES, SEEDS = 64, 10, (0, 1, 2)
+SAMPLES = 64
+CLASSES = 10
+SEEDS = (0, 1, 2)
 NORMS = ("layernorm", "rmsnorm")
-STACK_DEPTHS, STACK_PROFILE_DEPTH = (4, 8, 12, 16, 24, 32, 48), 24
+STACK_DEPTHS = (4, 8, 12, 16, 24, 32, 48)
+STACK_PROFILE_DEPTH = 24
 
 
 class Stack(nn.Module):
@@ -134,14 +138,10 @@ def norm_speed(_: Lab) -> Outcome:
     rounds = 60
     models = {norm: timed_model(norm) for norm in NORMS}
     seconds: dict[str, list[float]] = {norm: [] for norm in NORMS}
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # a thread that waits for another spins, which counts as CPU time
-    try:
+    with using_threads(1):  # a thread that waits for another spins, which counts as CPU time
         for _round in range(rounds):  # in turns, so that drift falls on both alike
             for norm, model in models.items():
                 seconds[norm].append(timed_pass(model, rows))
-    finally:
-        torch.set_num_threads(threads)
     ratio = median(np.divide(seconds["rmsnorm"], seconds["layernorm"]).tolist())
     lines = {norm: (range(rounds), 1000 * np.array([each])) for norm, each in seconds.items()}
     return Outcome(

@@ -32,7 +32,8 @@ def describe_dry_run(study: Study, out: Path, jobs: int | None = None) -> str:
     pool = Pool(study.ranks, jobs)
     todo = unfinished(place_runs(study, out))
     time = timedelta(seconds=round(expected_seconds(todo, pool) if todo else 0))
-    line = f"{len(study.cells)} runs, {len(todo)} to go. Expected time: {time} (h:mm:ss), {pool.slots} at a time."
+    at_once = pool.at_once(todo) if todo and pool.gpus else pool.slots
+    line = f"{len(study.cells)} runs, {len(todo)} to go. Expected time: {time} (h:mm:ss), {at_once} at a time."
     if study.search:
         line += " That is the whole grid; the search runs only a part of it."
     return line
@@ -40,7 +41,7 @@ def describe_dry_run(study: Study, out: Path, jobs: int | None = None) -> str:
 
 def expected_seconds(configs: list[RunConfig], pool: Pool) -> float:
     examples = list({_shape(config): config for config in configs}.values())
-    slots = min(pool.slots, len(configs))
+    slots = pool.at_once(configs)
     while len(examples) % slots:  # every slot is busy, as in the sweep
         examples.append(examples[0])
     with tempfile.TemporaryDirectory() as scratch:

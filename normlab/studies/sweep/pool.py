@@ -2,12 +2,12 @@
 
 import multiprocessing
 import os
-import shutil
 import signal
 import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from normlab.common.command import run_command
-from normlab.common.cores import requested_threads, usable_cores
+from normlab.common.cores import requested_threads, thread_budget, usable_cores
 from normlab.common.errors import EXIT_DIVERGED, EXIT_RESUMABLE, InputError
 from normlab.configs.schema import RunConfig
+from normlab.data.hub_listings import copy_pins_to
 from normlab.runs.folder import RunFolder
+from normlab.studies.sweep.gpus import Booking, book, estimated_bytes, most_at_once, visible_gpus
 from normlab.training.launch import Launch
 from normlab.training.runner import run
 
@@ -37,49 +39,83 @@ class Attempt:
     status: int = 0  # of the first rank to fail; negative for a signal
     seconds: float = 0.0
     log_start: int = 0  # the bytes that earlier attempts left in the log
+    booking: Booking | None = None
 
 
 class Pool:
     def __init__(self, ranks: int, jobs: int | None = None) -> None:
         self.ranks = ranks
-        self.gpus = _visible_gpus()
+        self.gpus = visible_gpus()
         if not self.gpus and ranks > MAX_CPU_RANKS:
             raise InputError(f"The study wants {ranks:,} ranks a run, and a CPU takes {MAX_CPU_RANKS}. Use --slurm.")
         if self.gpus and ranks > len(self.gpus):
             raise InputError(f"The study wants {ranks} ranks a run, and {len(self.gpus)} GPU(s) are visible.")
-        self.slots = jobs or max((len(self.gpus) or usable_cores()) // ranks, 1)
+        by_hardware = most_at_once(len(self.gpus), ranks) if self.gpus else max(usable_cores() // ranks, 1)
+        self.slots = jobs or by_hardware  # the most runs at a time. On GPUs, memory may allow fewer
+        self._minds_memory = not jobs and ranks == 1 and self.slots > len(self.gpus)
+        self._estimates: dict[str, float] = {}
         self._context = process_context()
 
     def run_all(self, configs: Sequence[RunConfig], study_size: int) -> Iterator[Attempt]:
         """Yields each run as it ends. Threads follow the whole study, so a resumed run keeps its rounding."""
-        waiting = list(reversed(configs))
+        waiting = deque(configs)
         threads = max(usable_cores() // (min(self.slots, study_size) * self.ranks), 1)
         threads = min(threads, requested_threads() or threads)
-        running: dict[int, Attempt] = {}
+        running: list[Attempt] = []
         with tempfile.TemporaryDirectory() as meetings:
             try:
                 while waiting or running:
-                    for slot in range(self.slots):
-                        if waiting and slot not in running:
-                            meeting = str(Path(meetings, str(len(waiting))))
-                            running[slot] = self._start(waiting.pop(), slot, threads, meeting)
-                    wait([p.sentinel for each in running.values() for p in each.processes if p.exitcode is None], 1)
-                    for slot in [slot for slot, attempt in running.items() if _has_ended(attempt)]:
-                        yield running.pop(slot)
+                    while waiting and len(running) < self.slots:
+                        booking = self._book(waiting[0], [each.booking for each in running if each.booking])
+                        if self.gpus and not booking:
+                            break
+                        meeting = str(Path(meetings, str(len(waiting))))
+                        running.append(self._start(waiting.popleft(), booking, threads, meeting))
+                    wait([p.sentinel for each in running for p in each.processes if p.exitcode is None], 1)
+                    for attempt in list(filter(_has_ended, running)):
+                        running.remove(attempt)
+                        yield attempt
             finally:
-                _stop([process for attempt in running.values() for process in attempt.processes])
+                _stop([process for attempt in running for process in attempt.processes])
 
-    def _start(self, config: RunConfig, slot: int, threads: int, meeting: str) -> Attempt:
+    def at_once(self, configs: Sequence[RunConfig]) -> int:
+        """How many of these runs start together."""
+        if not self.gpus:
+            return min(self.slots, len(configs))
+        booked: list[Booking] = []
+        for config in configs[: self.slots]:
+            if not (booking := self._book(config, booked)):
+                break
+            booked.append(booking)
+        return len(booked)
+
+    def _book(self, config: RunConfig, booked: list[Booking]) -> Booking | None:
+        if not self.gpus:
+            return None
+        if not self._minds_memory:
+            return book(self.gpus, booked, self.ranks, 0)
+        shape = config.model_dump_json(
+            include={"model": True, "data": True, "train": True, "optim": {"name"}}, exclude={"train": {"seed"}}
+        )
+        if shape not in self._estimates:
+            self._estimates[shape] = estimated_bytes(config)
+        return book(self.gpus, booked, self.ranks, self._estimates[shape])
+
+    def _start(self, config: RunConfig, booking: Booking | None, threads: int, meeting: str) -> Attempt:
         environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-        if self.gpus:
-            mine = [self.gpus[(slot * self.ranks + rank) % len(self.gpus)] for rank in range(self.ranks)]
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
+        if booking:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.name for gpu in booking.gpus)
         log_start = prepare_attempt(RunFolder(Path(config.out_dir)))
         launches = [Launch(rank, self.ranks, rank, meeting) for rank in range(self.ranks)]
         processes = [self._context.Process(target=_rank, args=(config, each, environment)) for each in launches]
         for process in processes:
             process.start()
-        return Attempt(config, processes, time.monotonic(), log_start=log_start)
+        return Attempt(config, processes, time.monotonic(), log_start=log_start, booking=booking)
+
+
+def default_jobs(threads: int) -> int | None:
+    """For runs with that many threads each, within OMP_NUM_THREADS together. On GPUs, the pool decides."""
+    return None if visible_gpus() else max(thread_budget() // threads, 1)
 
 
 def prepare_attempt(folder: RunFolder) -> int:
@@ -88,17 +124,23 @@ def prepare_attempt(folder: RunFolder) -> int:
     Returns the log's length.
     """
     folder.output.claim(LOG_FILE)
-    with suppress(InputError):  # a new run has no summary
-        summary = folder.summary()
-        if summary.pop("error", None):
-            folder.write_summary(summary | {"status": "interrupted"})
+    copy_pins_to(folder.path)
+    _clear_error(folder)
     with (folder.path / LOG_FILE).open("ab") as log:
         return log.tell()
 
 
+def _clear_error(folder: RunFolder, containing: str = "") -> None:
+    with suppress(InputError):  # a new run has no summary
+        summary = folder.summary()
+        error = summary.pop("error", None)
+        if error and containing in error:
+            folder.write_summary(summary | {"status": "interrupted"})
+
+
 def process_context() -> Any:
     """Forking after the imports saves each run several seconds, but CUDA does not survive a fork."""
-    if _visible_gpus():
+    if visible_gpus():
         return multiprocessing.get_context("spawn")
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     context = multiprocessing.get_context("forkserver")
@@ -106,24 +148,15 @@ def process_context() -> Any:
     return context
 
 
-def _visible_gpus() -> list[str]:
-    if not shutil.which("nvidia-smi") or os.environ.get("DS_ACCELERATOR") == "cpu":
-        return []
-    import torch
-
-    count = torch.cuda.device_count()
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
-
-
 def _has_ended(attempt: Attempt) -> bool:
     statuses = [process.exitcode for process in attempt.processes]
     failures = [status for status in statuses if status not in (None, 0, EXIT_DIVERGED, EXIT_RESUMABLE)]
     if failures:
         _stop(attempt.processes, patience=0)  # the other ranks would wait for this one
+        _clear_error(RunFolder(Path(attempt.config.out_dir)), "gloo/transport")  # rank 0's, on losing it
     elif None in statuses:
         return False
-    attempt.status = (failures or statuses)[0]
+    attempt.status = failures[0] if failures else statuses[0]
     attempt.seconds = time.monotonic() - attempt.started
     return True
 
