@@ -11,11 +11,14 @@ from typing import Any, TypeVar
 
 from normlab.common.storage import Json
 from normlab.studies.report import statistics
+from normlab.studies.report.naming import full_name
 from normlab.studies.report.runs import RATE, SEED, WARMUP, Run
 from normlab.studies.sweep.identity import is_execution_key
 
-USABLE_SHARE = 0.9
-TRAINS_SHARE = 0.5
+USABLE_SHARE = 0.9  # of what the best rate gains over the unigram loss
+NEAR_BEST = 0.01  # of the best loss
+TRAINS_SHARE = 0.5  # of what the best warmup gains over the unigram loss
+WARMUP_TOLERANCE = 0.05  # of the best warmup's loss, or of 1 nat if that is more
 SENSITIVITY_RATES = (3e-4, 3e-1)
 Item = TypeVar("Item")
 
@@ -45,8 +48,14 @@ def is_usable(run: Run, best_gain: float) -> bool:
 
 
 def is_trained_by(run: Run, best_gain: float) -> bool:
-    """Whether a warmup was enough for it."""
-    return run.has_learned and run.gain >= TRAINS_SHARE * best_gain
+    """Whether its warmup was enough. `best_gain` is what the same seed gains with the best warmup.
+
+    A share of the gain alone would not do: with a unigram loss of 7.5, a loss of 5.1 has over half the gain of 3.0.
+    """
+    shortfall = best_gain - run.gain
+    best_loss = run.score - shortfall
+    is_close = shortfall <= WARMUP_TOLERANCE * max(best_loss, 1)
+    return run.has_learned and is_close and run.gain >= TRAINS_SHARE * best_gain
 
 
 @dataclass(eq=False)
@@ -61,12 +70,21 @@ class Arm:
         return {rate: {seed: run.score for seed, run in runs.items()} for rate, runs in self.runs.items()}
 
     @cached_property
+    def failed(self) -> statistics.Failed:
+        return {(rate, seed) for rate, runs in self.runs.items() for seed, run in runs.items() if not run.has_learned}
+
+    @cached_property
     def best_rate(self) -> float:
-        return statistics.best_rate(self.scores)
+        return statistics.best_rate(self.scores, self.failed)
 
     @property
     def best_runs(self) -> list[Run]:
         return list(self.runs[self.best_rate].values())
+
+    @property
+    def failed_runs(self) -> list[Run]:
+        """Those at the best rate that did not learn."""
+        return [run for run in self.best_runs if not run.has_learned]
 
     @property
     def example(self) -> Run:
@@ -94,6 +112,13 @@ class Arm:
         return self.example.config.schedule.warmup_steps
 
     @property
+    def size(self) -> tuple[int, ...]:
+        """For sorting: the blocks, and then the tokens. A placement's own few parameters do not count."""
+        model = self.example.config.model
+        budget = comparison_basis(self.example)["budget"]
+        return model.n_layer * model.d_model**2, model.n_layer, model.d_ff or 0, budget
+
+    @property
     def conditions(self) -> str:
         model = self.example.config.model
         has_norms = model.has_embed_norm or model.layout.final_norm or model.layout.mlp or model.layout.attention
@@ -107,8 +132,13 @@ class Arm:
     def label(self, leave_out: Iterable[str] = ()) -> str:
         return label_of({"model.placement": self.example.config.model.placement} | self.settings, leave_out)
 
+    def name(self, leave_out: Iterable[str] = ()) -> str:
+        """The label with the placement's full name, such as "Post-LN, init=gpt2"."""
+        return label_of(self.settings | {"model.placement": full_name(self.example.config.model)}, leave_out)
+
     @property
     def edge(self) -> str | None:
+        """The end of the grid at which the best rate lies, if it does."""
         if len(self.runs) > 1 and self.has_learned:
             return {min(self.runs): "lowest", max(self.runs): "highest"}.get(self.best_rate)
         return None
@@ -125,6 +155,24 @@ class Arm:
         """Upward from the best rate, the last that passes and has every seed."""
         passing = itertools.takewhile(self.passes, sorted(rate for rate in self.runs if rate >= self.best_rate))
         return max((rate for rate in passing if len(self.runs[rate]) == len(self.best_runs)), default=None)
+
+    @property
+    def near_best_rates(self) -> tuple[float, float] | None:
+        """The ends of the unbroken range of rates around the best whose mean loss is within 1% of it."""
+        if not self.has_learned:
+            return None
+        seeds = self.runs[self.best_rate].keys()
+
+        def is_near(rate: float) -> bool:
+            runs = self.runs[rate]
+            is_sound = runs.keys() >= seeds and all(run.has_learned for run in runs.values())
+            return is_sound and fmean(runs[seed].score for seed in seeds) <= (1 + NEAR_BEST) * self.loss
+
+        rates = sorted(self.runs)
+        place = rates.index(self.best_rate)
+        downward = itertools.takewhile(is_near, reversed(rates[:place]))
+        upward = itertools.takewhile(is_near, rates[place + 1 :])
+        return min(downward, default=self.best_rate), max(upward, default=self.best_rate)
 
     @property
     def sensitivity(self) -> float:
@@ -145,7 +193,8 @@ class Contest:
     arms: list[Arm]
 
     def __post_init__(self) -> None:
-        self.leader, self.differences = statistics.rank({arm: arm.scores for arm in self.arms})
+        scores = {arm: arm.scores for arm in self.arms}
+        self.leader, self.differences = statistics.rank(scores, {arm: arm.failed for arm in self.arms})
         self.arms = [self.leader, *self.differences]
 
     @property
@@ -182,7 +231,7 @@ class Family:
 
     @property
     def best(self) -> Arm:
-        return min(self.whole_arms, key=lambda arm: arm.loss)
+        return min(self.whole_arms, key=lambda arm: (not arm.has_learned, arm.loss))
 
     @property
     def label(self) -> str:
@@ -190,9 +239,20 @@ class Family:
 
     @property
     def least_warmup(self) -> int | None:
-        """The least with which, at its best rate, every seed learns and gains half of what the best warmup gains."""
-        trains = (arm for arm in self.whole_arms if all(is_trained_by(run, self.best.gain) for run in arm.best_runs))
-        return next((arm.warmup for arm in trains), None)
+        """The shortest that was enough for every seed, at its own best rate. One warmup alone says nothing."""
+        if len(self.arms) < 2:
+            return None
+        best = self.best
+        gains = {seed: run.gain for seed, run in best.runs[best.best_rate].items()}
+        for arm in self.whole_arms:
+            if all(is_trained_by(run, gains.get(seed, best.gain)) for seed, run in arm.runs[arm.best_rate].items()):
+                return arm.warmup
+        return None
+
+    @property
+    def trials(self) -> dict[float, dict[int, Run]]:
+        """The runs by seed at each pair of a warmup and a rate. The pairs are numbered, to be ranked as rates are."""
+        return dict(enumerate(runs for arm in self.arms for runs in arm.runs.values()))
 
 
 def distinguishing_keys(runs: list[Run], grid_keys: list[str]) -> list[str]:
@@ -235,7 +295,14 @@ def form_arms(runs: list[Run], keys: list[str]) -> tuple[list[Arm], list[Run]]:
     for run in sorted((run for run in runs if run.is_done), key=lambda run: run.config.optim.lr):
         settings = settings_of(run, [key for key in keys if key != RATE])
         arm = arms.setdefault(json.dumps([settings, comparison_basis(run)]), Arm(settings, {}))
-        if arm.runs.setdefault(run.config.optim.lr, {}).setdefault(run.config.train.seed, run) is not run:
+        by_seed = arm.runs.setdefault(run.config.optim.lr, {})
+        seed = run.config.train.seed
+        if seed not in by_seed:
+            by_seed[seed] = run
+        elif by_seed[seed].has_learned and not run.has_learned:  # a repeat must not hide a failure
+            repeats.append(by_seed[seed])
+            by_seed[seed] = run
+        else:
             repeats.append(run)
     return list(arms.values()), repeats
 

@@ -1,7 +1,8 @@
 """What the runs show, in plain sentences."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from normlab.studies.report.arms import (
     Arm,
@@ -16,6 +17,7 @@ from normlab.studies.report.arms import (
     label_of,
 )
 from normlab.studies.report.naming import renaming_notes, with_common_spellings, with_distinct_placements
+from normlab.studies.report.ranking import Ranking, rank_largest, trend_against
 from normlab.studies.report.runs import WARMUP, Run, RunSet
 from normlab.studies.report.statistics import Difference
 
@@ -33,13 +35,21 @@ class Findings:
     answer: list[str]
     warnings: list[str]
     is_searched: bool
+    external: list[Run] = field(default_factory=list)  # of other trainers; they are in no arm
+
+    @property
+    def every_run(self) -> list[Run]:
+        return self.runs + self.external
+
+    @cached_property
+    def ranking(self) -> Ranking | None:
+        """None if no run of normlab's has finished."""
+        return rank_largest(self.families)
 
     @property
     def best(self) -> Arm | None:
-        """The lowest loss among the arms that share the first one's tokens: losses on others mean something else."""
-        tokens = [comparison_basis(arm.example)["data"] for arm in self.arms]
-        comparable = [arm for arm, own in zip(self.arms, tokens, strict=True) if own == tokens[0]]
-        return min(comparable, key=lambda arm: arm.loss, default=None)
+        """Within the largest size: the most reliable arm, and of those the one with the lowest loss."""
+        return self.ranking.leader if self.ranking else None
 
 
 def conclude(found: RunSet) -> Findings:
@@ -48,22 +58,29 @@ def conclude(found: RunSet) -> Findings:
     arms, repeats = form_arms(runs, keys)
     contests = form_contests(arms)
     families = form_families(arms)
-    answer = [*_on_warmup(families), *(line for contest in contests for line in _on_contest(contest))]
-    warnings = [*_warnings(found, arms, repeats), *renaming_notes(found.runs, runs)]
-    return Findings(
-        runs, keys, arms, contests, families, answer or ["No run has finished."], warnings, found.is_searched
-    )
+    answer = [*warmup_sentences(families), *(line for contest in contests for line in _on_contest(contest))]
+    if not answer and not found.external:
+        answer = ["No run has finished."]
+    findings = Findings(runs, keys, arms, contests, families, answer, [], found.is_searched, found.external)
+    if findings.ranking:
+        findings.warnings += _doubts(findings.ranking)
+    findings.warnings += [*_warnings(found, arms, repeats), *renaming_notes(found.runs, runs)]
+    return findings
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
     unique = list(dict.fromkeys(names))
-    quoted = [f"({name})" if "," in name and len(unique) > 1 else name for name in unique]
-    *first, last = quoted if len(quoted) <= most else [*quoted[: most - 1], f"{len(quoted) - most + 1} more"]
-    return f"{', '.join(first)} and {last}" if first else last
+    if len(unique) == 1:
+        return unique[0]
+    shown = [f"({name})" if "," in name else name for name in unique]
+    if len(shown) > most:
+        shown = [*shown[: most - 1], f"{len(shown) - most + 1} more"]
+    return f"{', '.join(shown[:-1])} and {shown[-1]}"
 
 
 def title_of(contest: Contest) -> str:
-    leader, model = contest.leader, contest.leader.example.config.model
+    leader = contest.leader
+    model = leader.example.config.model
     shared = {key: leader.settings[key] for key in contest.shared_keys}
     parts = [
         f"With {leader.warmup} warmup steps" if leader.warmup else "Without warmup",
@@ -81,77 +98,105 @@ def interval(difference: Difference) -> str:
     return f"{difference.mean:.3f}, {100 * difference.confidence:.3g}% interval {span}"
 
 
+def failure_of(arm: Arm) -> str:
+    """Such as "failed in 2 of 3 seeds (stalled)", at the arm's best rate."""
+    outcomes = {"still at the unigram loss" if run.outcome == "undecided" else run.outcome for run in arm.failed_runs}
+    seeds = "seeds" if len(arm.best_runs) > 1 else "seed"
+    where = " even at its best rate" if len(arm.runs) > 1 else ""
+    return f"failed in {len(arm.failed_runs)} of {len(arm.best_runs)} {seeds}{where} ({' or '.join(sorted(outcomes))})"
+
+
+def failure_sentences(names: dict[Arm, str]) -> list[str]:
+    """A sentence for each way in which some of these arms failed."""
+    groups = grouped((arm for arm in names if not arm.has_learned), failure_of)
+    return [f"{listed(names[arm] for arm in group)} {failure_of(group[0])}." for group in groups]
+
+
 def _on_contest(contest: Contest) -> Iterable[str]:
-    parts = contest.by_conditions
-    yield from (f"{title_of(part)}: {_result(part)}{_failures(part)}" for part in parts)
-    if parts:
+    for part in contest.by_conditions or [contest]:
+        failures = failure_sentences({arm: _name(arm, part) for arm in part.arms})
+        yield " ".join([f"{title_of(part)}: {_result(part)}", *failures])
+    if contest.by_conditions:
         yield f"{title_of(contest)}, over every init and norm: {_result(contest)}"
-    else:
-        yield f"{title_of(contest)}: {_result(contest)}{_failures(contest)}"
 
 
 def _name(arm: Arm, contest: Contest) -> str:
     if len({each.conditions for each in contest.arms}) == 1:
-        return arm.label(contest.shared_keys)
-    return f"{arm.label([*contest.shared_keys, *CONDITION_KEYS])} under {arm.conditions}"
+        return arm.name(contest.shared_keys)
+    return f"{arm.name([*contest.shared_keys, *CONDITION_KEYS])} under {arm.conditions}"
 
 
 def _result(contest: Contest) -> str:
-    leader, differences = contest.leader, contest.differences
-    name, result = _name(leader, contest), f"a validation loss of {leader.loss:.3f} at rate {leader.best_rate:g}"
+    leader = contest.leader
+    name = _name(leader, contest)
+    result = f"a validation loss of {leader.loss:.3f} at rate {leader.best_rate:g}"
     if not leader.has_learned:
         return f"nothing learned on every seed; the best was {name}, with {result}."
-    if not differences:
+    if not contest.differences:
         return f"{name} reaches {result}, and has no rival."
-    if contest.winner:
-        rival, gap = next(iter(differences.items()))
-        return f"{name} wins, with {result}. Next is {_name(rival, contest)}, behind by {interval(gap)}."
-    if any(gap.seeds < 2 for gap in differences.values()):
-        return f"{name} is lowest, with {result}, but one shared seed cannot name a winner."
-    level = listed(_name(arm, contest) for arm, gap in differences.items() if not gap.is_clear)
-    return f"{name} is lowest, with {result}, but is indistinguishable from {level} on {len(leader.best_runs)} seeds."
+    reliable = {arm: gap for arm, gap in contest.differences.items() if arm.has_learned}
+    if not reliable:
+        verb = "wins" if contest.winner else "leads"
+        return f"{name} {verb}, with {result}: it alone trained on every seed."
+    if any(gap.seeds < 2 for gap in reliable.values()):
+        return f"{name} leads, with {result}, but one shared seed cannot name a winner."
+    if tied := [_name(arm, contest) for arm, gap in reliable.items() if not gap.is_clear]:
+        return f"{name} leads, with {result}, but is indistinguishable from {listed(tied)} on {len(leader.best_runs)} seeds."
+    rival, gap = next(iter(reliable.items()))
+    verb = "wins" if contest.winner else "leads"
+    return f"{name} {verb}, with {result}. Next is {_name(rival, contest)}, behind by {interval(gap)}."
 
 
-def _failures(contest: Contest) -> str:
-    sentences = []
-    for group in grouped((arm for arm in contest.arms if not arm.has_learned), _fate):
-        sentences.append(f" {listed(_name(arm, contest) for arm in group)} {_fate(group[0])}.")
-    return "".join(sentences)
-
-
-def _fate(arm: Arm) -> str:
-    runs = [run for at_rate in arm.runs.values() for run in at_rate.values()]
-    if any(run.has_learned for run in runs):
-        return "learned on some seeds only"
-    if any(run.outcome == "undecided" for run in runs):
-        return "had not passed the unigram loss by the end"
-    return " or ".join(sorted({run.outcome for run in runs}, reverse=True)) + " in every run"
-
-
-def _on_warmup(families: list[Family]) -> Iterable[str]:
+def warmup_sentences(families: list[Family]) -> Iterable[str]:
     tried = [family for family in families if len(family.arms) > 1 and family.arms[0].warmup == 0]
     for group in grouped(tried, lambda family: family.best.conditions):
-        for family in group:
-            bare, best, least = family.arms[0], family.best, family.least_warmup
-            subject = f"Under {best.conditions}, {best.label([WARMUP, *CONDITION_KEYS])}"
-            losses = f"its best loss is {bare.loss:.3f} without, and " + ", ".join(
-                f"{arm.loss:.3f} with {arm.warmup} steps" for arm in family.arms[1:]
-            )
-            seeds = " (one seed)" * (len(bare.best_runs) == 1)
-            if least is None:
-                yield f"{subject} did not learn on every seed with any warmup that was tried."
-            else:
-                yield f"{subject} {'needs' if least else 'does not need'} warmup at these rates: {losses}{seeds}."
+        yield from map(_warmup_sentence, group)
+
+
+def _warmup_sentence(family: Family) -> str:
+    bare, *warmed = family.arms
+    subject = f"Under {family.best.conditions}, {family.best.name([WARMUP, *CONDITION_KEYS])}"
+    if family.least_warmup is None:
+        return f"{subject} did not learn on every seed with any warmup that was tried."
+    need = "needs" if family.least_warmup else "does not need"
+    with_warmup = ", ".join(f"{arm.loss:.3f} with {arm.warmup} steps" for arm in warmed)
+    sentence = f"{subject} {need} warmup at these rates: its best loss is {bare.loss:.3f} without, and {with_warmup}"
+    if len(bare.best_runs) == 1:
+        sentence += " (one seed)"
+    if not bare.has_learned:
+        sentence += f". Without warmup it {failure_of(bare)}"
+    return f"{sentence}."
+
+
+def _doubts(ranking: Ranking) -> Iterable[str]:
+    """Signs that the runs were too short to compare."""
+    leader = ranking.leader
+    name = ranking.names[leader]
+    bigram_losses = [loss for run in leader.best_runs if (loss := run.summary.get("bigram_loss"))]
+    if bigram_losses and leader.loss >= min(bigram_losses):
+        yield (
+            f"The best result, {leader.loss:.3f}, does not beat a bigram count table, which scores "
+            f"{min(bigram_losses):.3f}. Such runs show only how fast a model learns pairs of tokens. Train for longer."
+        )
+    trends = {arm: trend_against(leader, arm) for arm in ranking.differences if arm.has_learned}
+    changes = []
+    if overtaken := [ranking.names[arm] for arm, trend in trends.items() if trend == "overtaken"]:
+        changes.append(f"{name} passed {listed(overtaken)} only late in training")
+    if closing := [ranking.names[arm] for arm, trend in trends.items() if trend == "closing"]:
+        changes.append(f"{listed(closing)} had made up over half of the gap to {name} late in training")
+    if changes:
+        yield f"The ranking was still changing: {', and '.join(changes)}. Longer runs may rank them otherwise."
 
 
 def _warnings(found: RunSet, arms: list[Arm], repeats: list[Run]) -> Iterable[str]:
-    grounds = [comparison_basis(arm.example) for arm in arms]
-    if differing := [name for name in (grounds[0] if grounds else ()) if len({each[name] for each in grounds}) > 1]:
+    bases = [comparison_basis(arm.example) for arm in arms]
+    differing = [name for basis in bases for name in basis if basis[name] != bases[0][name]]
+    if differing:
         yield f"The runs differ in {listed(differing)}. Their losses cannot be compared, so they do not compete."
     for edge in ("lowest", "highest"):
-        if at_edge := [arm.label() for arm in arms if arm.edge == edge]:
+        if at_edge := [arm.name() for arm in arms if arm.edge == edge]:
             yield f"The best rate is the {edge} one tried, at the grid's edge, for {listed(at_edge)}. Extend the grid."
-    if len(arms) > 1 and (untuned := [arm.label() for arm in arms if len(arm.runs) == 1]):
+    if len(arms) > 1 and (untuned := [arm.name() for arm in arms if len(arm.runs) == 1]):
         who = "each arm" if len(untuned) == len(arms) else listed(untuned)
         yield f"Only one rate was tried for {who}, so the result may not hold at their best rates."
     yield from found.warnings()

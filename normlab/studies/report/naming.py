@@ -5,10 +5,44 @@ import json
 from collections import defaultdict
 from dataclasses import replace
 
+from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import ModelConfig
 from normlab.runs.folder import RunFolder
 from normlab.studies.report.runs import Run
 from normlab.studies.sweep.identity import is_built_in, placement_definition, resolved_settings
+
+FULL_NAMES = {
+    "post": "Post-LN",
+    "pre": "Pre-LN",
+    "sandwich": "Sandwich-LN",
+    "peri": "Peri-LN",
+    "output": "Output norm",
+    "deepnorm": "DeepNorm",
+    "normformer": "NormFormer",
+    "mix": "Mix-LN",
+    "scaled": "LayerNorm Scaling",
+    "rezero": "ReZero",
+    "tfixup": "T-Fixup",
+    "plain": "Plain stack",
+    "keel": "KEEL",
+    "hybrid": "HybridNorm",
+    "depth_sandwich": "Depth-scaled Sandwich-LN",
+    "parallel": "Parallel block",
+    "mhc": "mHC",
+    "attn_residual": "Attention Residuals",
+}
+
+
+def short_name(model: ModelConfig) -> str:
+    """The placement's name. A custom one that has taken a built-in name is marked, so it never passes for that."""
+    is_shadow = model.placement in PLACEMENTS and not is_built_in(model)
+    return f"{model.placement} (custom)" if is_shadow else model.placement
+
+
+def full_name(model: ModelConfig) -> str:
+    """Such as Peri-LN. A custom placement has the name that its user gave it."""
+    name = short_name(model)
+    return FULL_NAMES.get(name, name) if name in PLACEMENTS else name
 
 
 def with_distinct_placements(runs: list[Run], target: ModelConfig | None = None) -> list[Run]:

@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from normlab.common.errors import InputError, NewerFormat
 from normlab.common.storage import Json, read_json
 from normlab.configs.loading import flatten
 from normlab.configs.schema import RunConfig
+from normlab.diagnostics.outcome import rejudged
 from normlab.runs import sweep_files as folders
 from normlab.runs.folder import RunFolder
 from normlab.runs.history import History
@@ -24,19 +27,28 @@ _RUN_FILES = {"summary.json", "config.yaml", "metrics.jsonl"}
 class Run:
     name: str
     path: Path
-    config: RunConfig
+    config: RunConfig  # of another trainer's run, only the defaults
     summary: Json
     history: History
     damage: str | None = None  # what is wrong with its metrics. Its history is then empty, and its result stands
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> "Run":
+        """A run that an older rule judged is judged again. Its folder is only read."""
         config, summary = read_record(folder)
         steps = summary["steps"] if summary["status"] in ("finished", "pruned") else 0
         try:
-            return cls(name, folder.path, config, summary, read_history(folder, summary, steps))
+            history = read_history(folder, summary, steps)
         except InputError as error:
-            return cls(name, folder.path, config, summary, History(summary.get("unigram_loss") or math.nan), str(error))
+            return cls(name, folder.path, config, summary, History(summary.get("unigram_loss")), str(error))
+        if not _is_external(summary):
+            summary = rejudged(folder, history, config)
+        return cls(name, folder.path, config, summary, history)
+
+    @property
+    def is_external(self) -> bool:
+        """Whether a Monitor recorded it in another trainer. Its settings are then unknown."""
+        return _is_external(self.summary)
 
     @cached_property
     def settings(self) -> Json:
@@ -49,7 +61,10 @@ class Run:
 
     @property
     def outcome(self) -> str:
-        return (self.summary["verdict"] or "undecided") if self.is_done else self.summary["status"]
+        """Its verdict, or its status if it is not done."""
+        if not self.is_done:
+            return self.summary["status"]
+        return self.summary["verdict"] or "undecided"
 
     @property
     def has_learned(self) -> bool:
@@ -70,6 +85,12 @@ class Run:
     def gain(self) -> float:
         return self.history.unigram_loss - self.score
 
+    @property
+    def final_training_loss(self) -> float:
+        """The median of its last twentieth."""
+        ending = self.history.losses[-max(len(self.history) // 20, 1) :]
+        return float(np.median(ending)) if len(ending) else math.nan
+
 
 @dataclass
 class RunSet:
@@ -80,6 +101,7 @@ class RunSet:
     not_started: int
     is_searched: bool = False
     unreadable: list[str] = field(default_factory=list)  # what is wrong with each folder that gave no run
+    external: list[Run] = field(default_factory=list)  # of other trainers
 
     def warnings(self) -> list[str]:
         """A sentence for each run, or kind of run, that is missing from the results or is only partly in them."""
@@ -91,7 +113,12 @@ class RunSet:
         if self.not_started:
             warnings.append(f"{self.not_started} run(s) of the sweep have not started.")
         warnings += [f"A damaged run is left out: {problem}" for problem in self.unreadable]
-        warnings += [f"{run.name} has no curves or layer measures: {run.damage}" for run in self.runs if run.damage]
+        damaged = [run for run in self.runs + self.external if run.damage]
+        warnings += [f"{run.name} has no curves or layer measures: {run.damage}" for run in damaged]
+        if self.external:
+            warnings.append(
+                f"{len(self.external)} run(s) of other trainers are not ranked, as their settings and data are unknown."
+            )
         return warnings
 
 
@@ -107,6 +134,8 @@ def read_record(folder: RunFolder) -> tuple[RunConfig, Json]:
     summary = folder.summary()
     if not _is_whole(summary):
         raise InputError(f"{folder.path / 'summary.json'} is damaged: it lacks the run's result. Restore the file.")
+    if _is_external(summary):
+        return RunConfig(), summary
     try:
         config = folder.config()
     except (InputError, OSError) as error:
@@ -119,10 +148,10 @@ def read_record(folder: RunFolder) -> tuple[RunConfig, Json]:
 def read_history(folder: RunFolder, summary: Json, steps: int) -> History:
     """It must have that many steps or more."""
     try:
-        history = History(summary.get("unigram_loss") or math.nan, folder.metrics())
+        history = History(summary.get("unigram_loss"), folder.metrics(), summary.get("bigram_loss"))
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError(f"{folder.metrics_path} is damaged: a line is not a step's. Restore the file.") from None
-    if len(history) < steps:
+    if len(history) < steps and not (_is_external(summary) and len(history)):  # another trainer's steps may have gaps
         problem = f"has {len(history):,} of {steps:,} steps" if folder.metrics_path.exists() else "is missing"
         raise InputError(f"{folder.metrics_path} {problem}. Restore the file.")
     return history
@@ -148,21 +177,28 @@ def find_runs(paths: Sequence[str | Path]) -> RunSet:
     for path, folder in run_folders.items():
         try:
             if has_started(folder):
-                found.runs.append(Run.read(folder, str(path.relative_to(root))))
+                run = Run.read(folder, str(path.relative_to(root)))
+                (found.external if run.is_external else found.runs).append(run)
             else:
                 found.not_started += 1
         except NewerFormat:
             raise
         except InputError as error:
             found.unreadable.append(str(error))
-    if found.unreadable and not found.runs:
+    if found.unreadable and not found.runs and not found.external:
         raise InputError(f"No run can be read. {found.unreadable[0]}")
     return found
+
+
+def _is_external(summary: Json) -> bool:
+    return summary.get("trainer") == "external"
 
 
 def _is_whole(summary: Json) -> bool:
     if not ({"status", "verdict", "val_loss"} <= summary.keys() and isinstance(summary.get("steps"), int)):
         return False
+    if _is_external(summary):
+        return True
     has_loss = summary["status"] in ("finished", "pruned") and summary["verdict"] != "diverged"
     return isinstance(summary["val_loss"], int | float) or not has_loss
 

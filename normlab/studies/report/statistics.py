@@ -1,8 +1,8 @@
 """The statistics of a contest, on bare numbers. docs/sweeps.md gives the reasons."""
 
 import math
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import TypeVar
 
@@ -11,10 +11,13 @@ from scipy.special import stdtrit
 
 BySeed = Mapping[int, float]
 ByRate = Mapping[float, BySeed]
+Failed = Collection[tuple[float, int]]  # the rate and seed of each run that did not learn
 Name = TypeVar("Name", bound=Hashable)
 
 # The chance that a given arm wrongly beats a given rival. Either of two may, which leaves a margin below 5%.
 FALSE_WIN = 0.02
+# The same for failures, in Fisher's exact test with a mid-p value. Three failures of three against none just pass.
+FALSE_WIN_BY_FAILURES = 0.025
 NUMERICAL_NOISE = 1e-4  # two layouts of the same run differ by up to this
 
 
@@ -27,44 +30,101 @@ class Difference:
     high: float
     seeds: int
     confidence: float
+    clear_despite_failures: bool | None = None  # decides where only the rival had failures; None elsewhere
 
     @property
     def is_clear(self) -> bool:
+        """Whether chance is ruled out."""
+        if self.clear_despite_failures is not None:
+            return self.clear_despite_failures
         return self.low > NUMERICAL_NOISE
 
 
-def best_rate(scores: ByRate) -> float:
-    """Among the rates with the most seeds: a rate whose bad seed crashed must not win by that."""
-    return min(scores, key=lambda rate: (-len(scores[rate]), fmean(scores[rate].values()), rate))
+def failed_seeds(scores: ByRate, rate: float, failed: Failed) -> list[int]:
+    return [seed for seed in scores[rate] if (rate, seed) in failed]
 
 
-def best_loss(scores: ByRate) -> float:
-    return fmean(scores[best_rate(scores)].values())
+def best_rate(scores: ByRate, failed: Failed = ()) -> float:
+    """The one with the lowest mean loss, preferring those at which no seed failed.
+
+    Only the rates with the most seeds count: a rate whose bad seed crashed must not win by that.
+    """
+
+    def order(rate: float) -> tuple:
+        has_failures = bool(failed_seeds(scores, rate, failed))
+        return -len(scores[rate]), has_failures, fmean(scores[rate].values()), rate
+
+    return min(scores, key=order)
+
+
+def best_loss(scores: ByRate, failed: Failed = ()) -> float:
+    return fmean(scores[best_rate(scores, failed)].values())
 
 
 def paired_difference(rival: BySeed, leader: BySeed, tail: float = FALSE_WIN) -> Difference:
     gaps = [rival[seed] - leader[seed] for seed in rival if seed in leader]
     if len(gaps) < 2:
         return Difference(fmean(rival.values()) - fmean(leader.values()), math.nan, math.nan, len(gaps), 1 - 2 * tail)
-    mean, margin = fmean(gaps), float(stdtrit(len(gaps) - 1, 1 - tail)) * stdev(gaps) / math.sqrt(len(gaps))
+    mean = fmean(gaps)
+    margin = float(stdtrit(len(gaps) - 1, 1 - tail)) * stdev(gaps) / math.sqrt(len(gaps))
     return Difference(mean, mean - margin, mean + margin, len(gaps), 1 - 2 * tail)
 
 
-def behind(rival: ByRate, leader: ByRate) -> Difference:
+def behind(rival: ByRate, leader: ByRate, rival_failed: Failed = (), leader_failed: Failed = ()) -> Difference:
     """Each at its own best rate. A leader with more good rates had more chances to be lucky, and must lead by more."""
-    luck = max(_good_rates(leader) / _good_rates(rival), 1)
-    return paired_difference(rival[best_rate(rival)], leader[best_rate(leader)], FALSE_WIN / luck)
+    rival_rate = best_rate(rival, rival_failed)
+    leader_rate = best_rate(leader, leader_failed)
+    luck = max(_good_rates(leader, leader_rate) / _good_rates(rival, rival_rate), 1)
+    difference = paired_difference(rival[rival_rate], leader[leader_rate], FALSE_WIN / luck)
+    failures = failed_seeds(rival, rival_rate, rival_failed)
+    if not failures or failed_seeds(leader, leader_rate, leader_failed):
+        return difference
+
+    # Two failures in three against none happen by chance too often. So either the count of failures is beyond chance,
+    # or the seeds on which the rival did learn are clearly worse as well.
+    survivors = {seed: loss for seed, loss in rival[rival_rate].items() if seed not in failures}
+    chance = _chance_of_failures(len(failures), len(rival[rival_rate]), len(leader[leader_rate]))
+    is_clear = chance <= FALSE_WIN_BY_FAILURES / luck or _is_worse(survivors, leader[leader_rate], FALSE_WIN / luck)
+    return replace(difference, clear_despite_failures=is_clear)
 
 
-def _good_rates(scores: ByRate) -> int:
-    best = scores[best_rate(scores)]
-    return sum(not paired_difference(at_rate, best).is_clear for at_rate in scores.values())
+def _good_rates(scores: ByRate, best: float) -> int:
+    """How many rates are not clearly worse than the best."""
+    return sum(not paired_difference(at_rate, scores[best]).is_clear for at_rate in scores.values())
 
 
-def rank(arms: Mapping[Name, ByRate]) -> tuple[Name, dict[Name, Difference]]:
-    """The leader, and how far each other arm is behind it. It has won if every difference is clear."""
-    leader, *rivals = sorted(arms, key=lambda name: best_loss(arms[name]))
-    return leader, {name: behind(arms[name], arms[leader]) for name in rivals}
+def _chance_of_failures(failures: int, rival_seeds: int, leader_seeds: int) -> float:
+    """The mid-p value of all failures falling on the rival, if both fail equally often."""
+    return math.comb(rival_seeds, failures) / math.comb(rival_seeds + leader_seeds, failures) / 2
+
+
+def _is_worse(survivors: BySeed, leader: BySeed, tail: float) -> bool:
+    """A lone survivor has no spread of its own, so it must lie above the prediction interval of the leader's seeds."""
+    if not survivors or len(leader) < 2:
+        return False
+    if len(survivors) > 1:
+        return paired_difference(survivors, leader, tail).is_clear
+    count = len(leader)
+    margin = float(stdtrit(count - 1, 1 - tail)) * stdev(leader.values()) * math.sqrt(1 + 1 / count)
+    return fmean(survivors.values()) - fmean(leader.values()) - margin > NUMERICAL_NOISE
+
+
+def rank(
+    arms: Mapping[Name, ByRate], failed: Mapping[Name, Failed] | None = None
+) -> tuple[Name, dict[Name, Difference]]:
+    """The leader, and how far each other arm is behind it. It has won if every difference is clear.
+
+    Arms are in order of the share of their seeds that failed, and then of their loss.
+    """
+    failures = failed or dict.fromkeys(arms, ())
+
+    def order(name: Name) -> tuple[float, float]:
+        scores = arms[name]
+        rate = best_rate(scores, failures[name])
+        return len(failed_seeds(scores, rate, failures[name])) / len(scores[rate]), best_loss(scores, failures[name])
+
+    leader, *rivals = sorted(arms, key=order)
+    return leader, {name: behind(arms[name], arms[leader], failures[name], failures[leader]) for name in rivals}
 
 
 def spike_score(values: np.ndarray) -> float:

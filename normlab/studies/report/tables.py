@@ -9,9 +9,11 @@ from typing import Any
 
 from normlab.common.storage import Json
 from normlab.studies.report.arms import Arm, Contest, settings_of, spelled
-from normlab.studies.report.findings import Findings, interval
+from normlab.studies.report.findings import Findings
 from normlab.studies.report.runs import Run
 from normlab.studies.report.statistics import spike_score
+
+_PAGE_COLUMNS = ("rate sensitivity", "spike score, %", "tokens/s")
 
 
 @dataclass
@@ -39,6 +41,8 @@ def arm_figures(arm: Arm, findings: Findings) -> Json:
         "val_loss": arm.loss,
         "best_lr": arm.best_rate,
         "seeds": len(arm.best_runs),
+        "failed_seeds": len(arm.failed_runs),
+        "lr_within_1_percent": arm.near_best_rates,
         "max_usable_lr": usable,
         "max_usable_lr_is_bound": usable is not None and all(arm.passes(rate) for rate in arm.runs if rate > usable),
         "least_warmup_steps": family.least_warmup,
@@ -48,27 +52,49 @@ def arm_figures(arm: Arm, findings: Findings) -> Json:
     }
 
 
-def arms_table(contest: Contest, findings: Findings) -> Table:
-    header = ["arm", "best loss", "at rate", "seeds", "behind the leader", "largest usable rate", "least warmup"]
-    rows = []
-    for arm in contest.arms:
-        figures = arm_figures(arm, findings)
-        usable = number(figures["max_usable_lr"], "g")
-        rows.append(
-            [
-                arm.label(contest.shared_keys),
-                number(arm.loss, ".3f"),
-                f"{arm.best_rate:g}",
-                str(figures["seeds"]),
-                "leader" if arm is contest.leader else interval(contest.differences[arm]),
-                f"≥ {usable}" if figures["max_usable_lr_is_bound"] else usable,
-                number(figures["least_warmup_steps"], "d"),
-                number(figures["lr_sensitivity"], ".3f"),
-                number(figures["spike_score"], ".2f"),
-                number(figures["tokens_per_s"], ",.0f"),
-            ]
-        )
-    return Table([*header, "rate sensitivity", "spike score, %", "tokens/s"], rows)
+def arms_table(contest: Contest, findings: Findings, is_brief: bool = False) -> Table:
+    """A column with no values is left out. A brief table has only what fits a terminal."""
+    rows = [_arm_cells(arm, contest, findings) for arm in contest.arms]
+    header = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
+    if is_brief:
+        header = [name for name in header if name not in _PAGE_COLUMNS]
+    return Table(header, [[row[name] for name in header] for row in rows])
+
+
+def _arm_cells(arm: Arm, contest: Contest, findings: Findings) -> dict[str, str]:
+    figures = arm_figures(arm, findings)
+    seeds = figures["seeds"]
+    usable = number(figures["max_usable_lr"], "g")
+    if figures["max_usable_lr_is_bound"]:
+        usable = f"≥ {usable}"
+    near_best = "-"
+    if arm.near_best_rates:
+        near_best = " to ".join(f"{rate:g}" for rate in sorted(set(arm.near_best_rates)))
+    has_rates = len(arm.runs) > 1
+    return {
+        "arm": arm.name(contest.shared_keys),
+        "seeds": f"{seeds} trained" if arm.has_learned else f"failed in {figures['failed_seeds']} of {seeds}",
+        "loss": number(arm.loss, ".3f"),
+        "at rate": f"{arm.best_rate:g}",
+        "behind the leader": _standing(arm, contest),
+        "rates within 1%": near_best if has_rates else "-",
+        "largest usable rate": usable if has_rates else "-",
+        "least warmup": number(figures["least_warmup_steps"], "d"),
+        "rate sensitivity": number(figures["lr_sensitivity"], ".3f"),
+        "spike score, %": number(figures["spike_score"], ".2f"),
+        "tokens/s": number(figures["tokens_per_s"], ",.0f"),
+    }
+
+
+def _standing(arm: Arm, contest: Contest) -> str:
+    if not contest.leader.has_learned:
+        return "-"
+    if arm is contest.leader:
+        return "leader"
+    if not arm.has_learned:
+        return "less reliable"
+    gap = contest.differences[arm]
+    return f"{gap.mean:.3f} ± {gap.high - gap.mean:.3f}" if gap.seeds > 1 else f"{gap.mean:.3f}"
 
 
 def runs_table(runs: list[Run]) -> Table:
@@ -81,16 +107,31 @@ def runs_table(runs: list[Run]) -> Table:
             run.name,
             run.outcome,
             number(run.summary["val_loss"], ".3f"),
+            number(run.final_training_loss, ".3f"),
             number(run.history.unigram_loss, ".3f"),
             first_and_last(run, "grad_norm", 0),
             first_and_last(run, "residual_rms", -1),
         ]
         for run in runs
     ]
-    return Table(["run", "verdict", "val loss", "unigram", "step-1 gradient*", "final residual RMS*"], rows)
+    return Table(
+        ["run", "verdict", "val loss", "train loss", "unigram", "step-1 gradient*", "final residual RMS*"], rows
+    )
 
 
 RUNS_FOOTNOTE = "* Of the first block → of the last."
+
+
+def run_entry(run: Run, findings: Findings) -> Json:
+    """A run in report.json. Another trainer's has no settings, seed or score."""
+    is_own = not run.is_external
+    return {
+        "dir": str(run.path.resolve()),
+        "settings": settings_of(run, findings.keys) if is_own else {},
+        "seed": run.config.train.seed if is_own else None,
+        **{key: run.summary.get(key) for key in ("status", "verdict", "val_loss", "bigram_loss", "post_mortem")},
+        "score": run.score if is_own and run.is_done else None,
+    }
 
 
 def runs_csv(findings: Findings) -> str:
@@ -98,9 +139,11 @@ def runs_csv(findings: Findings) -> str:
     file = io.StringIO()
     writer = csv.writer(file)
     writer.writerow(["run", *map(csv_cell, findings.keys), "seed", *fields, "score"])
-    for run in findings.runs:
-        values = [run.name, *settings_of(run, findings.keys).values(), run.config.train.seed]
-        writer.writerow(map(csv_cell, [*values, *map(run.summary.get, fields), run.score if run.is_done else None]))
+    for run in findings.every_run:
+        entry = run_entry(run, findings)
+        settings = map(entry["settings"].get, findings.keys)
+        values = [run.name, *settings, entry["seed"], *map(run.summary.get, fields), entry["score"]]
+        writer.writerow(map(csv_cell, values))
     return file.getvalue()
 
 

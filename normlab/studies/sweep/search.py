@@ -5,11 +5,11 @@ The functions keep no state: given the runs so far, each names those to do next,
 
 from collections.abc import Callable, Mapping, Sequence
 
-from normlab.diagnostics.first_rule import LEARNED
 from normlab.studies.report.arms import Arm, is_trained_by, is_usable
 from normlab.studies.report.runs import Run
 
 SCAN_STRIDE = 3
+CLEAR_GAIN = 0.02  # of the unigram loss
 Trial = tuple[int, int]  # the place of a value in the ascending list, and a seed
 Done = Mapping[Trial, Run]
 
@@ -19,20 +19,9 @@ def toward_largest_rate(count: int, seeds: Sequence[int], done: Done) -> list[Tr
     best, missing = _golden_section(-1, (count - 1) // 2, count, seeds[0], done)
     if not missing and not done[best, seeds[0]].has_learned:
         best, missing = _scan(count, seeds[0], done) or (best, [])
+    missing = missing or _confirm_best(best, seeds, done)
     if missing:
         return missing
-    while True:
-        if missing := [(best, seed) for seed in seeds if (best, seed) not in done]:
-            return missing
-        runs = [done[best, seed] for seed in seeds]
-        is_sound = all(is_usable(run, max(each.gain for each in runs)) for run in runs)
-        # The first seed's best may lie on the very edge, where another seed fails.
-        if is_sound or best == 0 or not any(run.has_learned for run in runs):
-            break
-        lower = [done.get((best - 1, seed)) for seed in seeds]
-        if None not in lower and sum(run.score for run in lower if run) >= sum(run.score for run in runs):
-            break
-        best -= 1
     by_place: dict[float, dict[int, Run]] = {}
     for (place, seed), run in done.items():
         by_place.setdefault(place, {})[seed] = run
@@ -48,11 +37,35 @@ def toward_least_warmup(count: int, seeds: Sequence[int], done: Done) -> list[Tr
     if missing := [(count - 1, seed) for seed in seeds if (count - 1, seed) not in done]:
         return missing
     whole = [place for place in range(count) if all((place, seed) in done for seed in seeds)]
-    best_gain = max(sum(done[place, seed].gain for seed in seeds) for place in whole) / len(seeds)
-    trains = [place for place in whole if all(is_trained_by(done[place, seed], best_gain) for seed in seeds)]
-    return (
-        _bisect(range(min(trains), -1, -1), seeds, done, lambda run, _: is_trained_by(run, best_gain)) if trains else []
-    )
+
+    def order(place: int) -> tuple[bool, float]:
+        runs = [done[place, seed] for seed in seeds]
+        return all(run.has_learned for run in runs), sum(run.gain for run in runs)
+
+    best = max(whole, key=order)
+
+    def is_enough(run: Run, seed: int) -> bool:
+        return is_trained_by(run, done[best, seed].gain)
+
+    enough = [place for place in whole if all(is_enough(done[place, seed], seed) for seed in seeds)]
+    if not enough:
+        return []
+    return _bisect(range(min(enough), -1, -1), seeds, done, is_enough)
+
+
+def _confirm_best(best: int, seeds: Sequence[int], done: Done) -> list[Trial]:
+    """Every seed at the first seed's best rate. That may lie on the very edge: if another seed fails, it steps down."""
+    while True:
+        if missing := [(best, seed) for seed in seeds if (best, seed) not in done]:
+            return missing
+        runs = [done[best, seed] for seed in seeds]
+        is_sound = all(is_usable(run, max(each.gain for each in runs)) for run in runs)
+        if is_sound or best == 0 or not any(run.has_learned for run in runs):
+            return []
+        lower = [done[best - 1, seed] for seed in seeds if (best - 1, seed) in done]
+        if len(lower) == len(seeds) and sum(run.score for run in lower) >= sum(run.score for run in runs):
+            return []
+        best -= 1
 
 
 def _scan(count: int, seed: int, done: Done) -> tuple[int, list[Trial]] | None:
@@ -69,8 +82,10 @@ def _scan(count: int, seed: int, done: Done) -> tuple[int, list[Trial]] | None:
 def _golden_section(low: int, best: int, high: int, seed: int, done: Done) -> tuple[int, list[Trial]]:
     """The best place lies strictly between `low` and `high`."""
     while (best, seed) in done and high - low > 2:
-        room_above = high - best > best - low
-        other = best + max(round(0.4 * (high - best)), 1) if room_above else best - max(round(0.4 * (best - low)), 1)
+        if high - best > best - low:
+            other = best + max(round(0.4 * (high - best)), 1)
+        else:
+            other = best - max(round(0.4 * (best - low)), 1)
         if (other, seed) not in done:
             return best, [(other, seed)]
         lower, higher = sorted((best, other))
@@ -83,7 +98,7 @@ def _golden_section(low: int, best: int, high: int, seed: int, done: Done) -> tu
 
 def _is_better(higher: Run, lower: Run) -> bool:
     """Rates that are too high all stall at one loss, so between two failures only a clear gain leads upward."""
-    margin = 0 if higher.has_learned or lower.has_learned else LEARNED * higher.history.unigram_loss
+    margin = 0 if higher.has_learned or lower.has_learned else CLEAR_GAIN * higher.history.unigram_loss
     return higher.score < lower.score - margin and (higher.has_learned or lower.outcome != "diverged")
 
 

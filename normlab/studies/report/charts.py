@@ -1,0 +1,183 @@
+"""What each figure shows, apart from how it is drawn. figures.py draws them as files, and the page's script on it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import numpy as np
+
+from normlab.common.plotting import placement_style
+from normlab.runs.thinning import extremes, robust_range
+from normlab.studies.report.arms import Arm, Contest, Family
+from normlab.studies.report.findings import CONDITION_KEYS, Findings, title_of
+from normlab.studies.report.naming import short_name
+from normlab.studies.report.runs import WARMUP, Run
+
+LINES_PER_PANEL = 7
+CURVE_POINTS = 150
+# Worst first, each with its cell's colour and the colour of text on it.
+OUTCOME_COLOURS = {
+    "diverged": ("#000000", "white"),
+    "stalled": ("#E69F00", "black"),
+    "undecided": ("#DDDDDD", "black"),
+    "spiky": ("#9AD0F0", "black"),
+    "stable": ("#0072B2", "white"),
+}
+
+
+@dataclass(frozen=True)
+class Measure:
+    label: str
+    is_log: bool = True
+
+
+MEASURES = {
+    "grad_norm": Measure("gradient norm"),
+    "residual_rms": Measure("residual RMS"),
+    "residual_max": Measure("largest activation"),
+    "update_ratio": Measure("update / weight"),
+    "token_similarity": Measure("token similarity", is_log=False),
+    "attention_logit_max": Measure("largest attention logit"),
+    "attention_entropy": Measure("attention entropy", is_log=False),
+}
+
+
+@dataclass
+class Line:
+    name: str
+    look: dict  # from placement_style
+    x: list[float]
+    y: list[float]
+    low: list[float]
+    high: list[float]
+
+
+@dataclass
+class LineChart:
+    kind: str  # "rate" or "curves"
+    title: str
+    x_label: str
+    y_label: str
+    lines: list[Line]
+    baselines: dict[str, float]
+    y_range: tuple[float, float] | None = None  # where one blow-up would flatten the rest
+
+
+@dataclass
+class Cell:
+    column: int
+    row: int
+    loss: float
+    outcome: str  # the worst of its seeds
+    count: int  # of the seeds with that outcome
+    seeds: int
+
+
+@dataclass
+class StabilityMap:
+    title: str
+    rates: list[float]
+    warmups: list[int]
+    cells: list[Cell]
+    kind: str = field(default="stability", init=False)
+
+
+def charts_of(findings: Findings) -> Iterator[LineChart | StabilityMap]:
+    """Those with something to show: no map of one cell, and no loss against a single rate."""
+    for family in findings.families:
+        if len(family.trials) > 1:
+            yield _stability_map(family)
+    for whole in findings.contests:
+        for contest in whole.by_conditions or [whole]:
+            looks = looks_of(contest.arms)
+            for start in range(0, len(contest.arms), LINES_PER_PANEL):
+                arms = contest.arms[start : start + LINES_PER_PANEL]
+                if any(len(arm.runs) > 1 for arm in arms):
+                    yield _loss_against_rate(contest, arms, looks)
+                if recorded := [arm for arm in arms if arm.recorded_runs]:
+                    yield _loss_curves(contest, recorded, looks)
+
+
+def looks_of(arms: list[Arm]) -> dict[Arm, dict]:
+    """Arms of one placement share its colour, and differ in dashes and markers."""
+    looks = {}
+    placements: list[str] = []
+    for arm in arms:
+        placement = short_name(arm.example.config.model)
+        looks[arm] = placement_style(placement, variant=placements.count(placement))
+        placements.append(placement)
+    return looks
+
+
+def baselines_of(run: Run) -> dict[str, float]:
+    losses = {"unigram loss": run.summary.get("unigram_loss"), "bigram loss": run.summary.get("bigram_loss")}
+    return {name: loss for name, loss in losses.items() if loss}
+
+
+def shared_scale(runs: list[Run], measure: str) -> tuple[float, float] | None:
+    """Set by the runs that learned, if there are any: a dead run's values would flatten all others."""
+    is_log = MEASURES[measure].is_log
+    healthy = robust_range((run.history.layers(measure) for run in runs if run.has_learned), is_log)
+    return healthy or robust_range((run.history.layers(measure) for run in runs), is_log)
+
+
+def thinned_losses(run: Run, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Steps and losses as they were logged, with every spike that is the highest of its neighbourhood."""
+    losses = run.history.losses
+    kept = extremes(losses, most)
+    return run.history.steps[kept], losses[kept]
+
+
+def _stability_map(family: Family) -> StabilityMap:
+    rates = sorted({rate for arm in family.arms for rate in arm.runs})
+    cells = []
+    for row, arm in enumerate(family.arms):
+        for rate, runs in arm.runs.items():
+            outcomes = [run.outcome for run in runs.values()]
+            worst = next(outcome for outcome in OUTCOME_COLOURS if outcome in outcomes)
+            loss = fmean(arm.scores[rate].values())
+            cells.append(Cell(rates.index(rate), row, loss, worst, outcomes.count(worst), len(outcomes)))
+    title = f"{family.best.name([WARMUP, *CONDITION_KEYS])}, {family.best.conditions}"
+    return StabilityMap(title, rates, [arm.warmup for arm in family.arms], cells)
+
+
+def _loss_against_rate(contest: Contest, arms: list[Arm], looks: dict[Arm, dict]) -> LineChart:
+    lines = []
+    for arm in arms:
+        scores = [list(by_seed.values()) for by_seed in arm.scores.values()]
+        means = list(map(fmean, scores))
+        name = arm.name(contest.shared_keys)
+        lines.append(Line(name, looks[arm], list(arm.scores), means, list(map(min, scores)), list(map(max, scores))))
+    baselines = baselines_of(contest.leader.example)
+    return LineChart("rate", title_of(contest), "learning rate", "validation loss", lines, baselines)
+
+
+def _loss_curves(contest: Contest, arms: list[Arm], looks: dict[Arm, dict]) -> LineChart:
+    lines = [_mean_curve(arm, f"{arm.name(contest.shared_keys)} at {arm.best_rate:g}", looks[arm]) for arm in arms]
+    baselines = baselines_of(contest.leader.example)
+    chart = LineChart("curves", title_of(contest), "step", "training loss", lines, baselines)
+    ceiling = 1.3 * max(arm.example.initial_loss for arm in arms)
+    if max(max(line.high) for line in lines) > ceiling:
+        chart.y_range = (0.9 * min(min(line.low) for line in lines), ceiling)
+    return chart
+
+
+def _mean_curve(arm: Arm, name: str, look: dict) -> Line:
+    """The mean over seeds and neighbouring steps. Its band spans every loss among those, so no spike is hidden."""
+    steps = max(len(run.history) for run in arm.recorded_runs)
+    losses = np.empty((len(arm.recorded_runs), steps))
+    for row, run in zip(losses, arm.recorded_runs, strict=True):
+        row[:] = run.score  # a seed that stopped early stays in the mean, at its score
+        row[: len(run.history)] = np.nan_to_num(run.history.losses, nan=run.initial_loss)
+    points = min(CURVE_POINTS, max(steps // 5, 20))
+    starts = np.arange(0, steps, math.ceil(steps / points))
+    sizes = np.diff(starts, append=steps)
+    return Line(
+        name,
+        look,
+        x=(starts + (sizes + 1) / 2).tolist(),
+        y=(np.add.reduceat(losses.mean(0), starts) / sizes).tolist(),
+        low=np.minimum.reduceat(losses.min(0), starts).tolist(),
+        high=np.maximum.reduceat(losses.max(0), starts).tolist(),
+    )

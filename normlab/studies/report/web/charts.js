@@ -1,0 +1,212 @@
+// Drawing with Plotly. Text that a user chose must pass through asText: Plotly reads some HTML in its labels.
+"use strict";
+
+const report = JSON.parse(document.getElementById("data").textContent);
+
+const DASHES = { "-": "solid", "--": "dash", "-.": "dashdot", ":": "dot" }; // by matplotlib's names
+const BASELINE_DASHES = { "unigram loss": "dash", "bigram loss": "dot" };
+const CHARACTER_WIDTH = 7; // pixels
+const LINE_HEIGHT = 17;
+
+function runData(index) {
+  return JSON.parse(document.getElementById(`run-data-${index}`).textContent);
+}
+
+function asText(text) {
+  // With %{ left as it is, a name would be read as a hover template.
+  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("%{", "&#37;{");
+}
+
+// Plotly does not wrap a title or a legend.
+function wrapped(text, pixels) {
+  const most = Math.max(Math.floor(pixels / CHARACTER_WIDTH), 10);
+  const lines = text.match(new RegExp(`.{1,${most}}(?:\\s|$)|.{1,${most}}`, "gu")) ?? [];
+  return lines.map((line) => asText(line.trimEnd()));
+}
+
+function addChart(parent) {
+  const element = document.createElement("div");
+  element.className = "chart";
+  parent.append(element);
+  return element;
+}
+
+function clearCharts(parent) {
+  parent.querySelectorAll(".chart").forEach((element) => Plotly.purge(element));
+  parent.replaceChildren();
+}
+
+function axis(title, options = {}) {
+  return { title: { text: title, standoff: 6 }, automargin: true, zeroline: false, gridcolor: "#eee", ...options };
+}
+
+function logAxis(title) {
+  return axis(title, { type: "log", tickformat: ",~g" });
+}
+
+// `height` is that of the axes: the title and the legend get room of their own.
+function draw(element, title, traces, { height = 240, ...layout }) {
+  const width = element.clientWidth;
+  const titleLines = wrapped(title, width - 10);
+  const top = 30 + LINE_HEIGHT * titleLines.length;
+  let legendHeight = 0;
+  for (const trace of traces.filter((each) => each.name)) {
+    const lines = wrapped(trace.name, width - 120);
+    trace.name = lines.join("<br>");
+    legendHeight += 2 + LINE_HEIGHT * lines.length;
+  }
+  const isOneColumn = width < 560;
+  const bottom = 50 + (isOneColumn ? legendHeight : legendHeight / 2);
+  const fullLayout = {
+    title: { text: titleLines.join("<br>"), font: { size: 12 }, x: 0.01, y: 1, yanchor: "top", pad: { t: 20 } },
+    height: top + height + bottom,
+    margin: { l: 50, r: 10, t: top, b: bottom },
+    font: { family: "system-ui, sans-serif", size: 11, color: "#1a1a1a" },
+    showlegend: legendHeight > 0,
+    legend: { orientation: isOneColumn ? "v" : "h", x: 0, y: -44 / height, yanchor: "top", maxheight: 1000 },
+    hoverlabel: { namelength: -1 },
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger must be able to scroll past
+    ...layout,
+  };
+  return Plotly.newPlot(element, traces, fullLayout, {
+    responsive: true,
+    displaylogo: false,
+    displayModeBar: true,
+    modeBarButtons: [[saveButton(title), "resetScale2d"]],
+  });
+}
+
+function saveButton(title) {
+  const filename = title.replace(/[^\w.=]+/g, "-").slice(0, 80);
+  return {
+    name: "save",
+    title: "Save as SVG",
+    icon: Plotly.Icons.camera,
+    click: (element) => Plotly.downloadImage(element, { format: "svg", filename, width: null, height: null }),
+  };
+}
+
+function lineTrace(name, look, x, y, xName) {
+  return {
+    name,
+    x,
+    y,
+    mode: x.length > 1 ? "lines" : "markers",
+    line: { color: look.color, dash: DASHES[look.linestyle], width: 1.5 },
+    marker: { color: look.color },
+    hovertemplate: `${xName} %{x:,~g}<br>%{y:.5~g}`,
+  };
+}
+
+function baselineTraces(baselines, x) {
+  const ends = [Math.min(...x), Math.max(...x)];
+  return Object.entries(baselines).map(([name, loss]) => ({
+    name,
+    x: ends,
+    y: [loss, loss],
+    mode: "lines",
+    line: { color: "grey", width: 1, dash: BASELINE_DASHES[name] },
+    hovertemplate: "%{y:.5~g}",
+  }));
+}
+
+function bandTrace(line) {
+  return {
+    x: [...line.x, ...line.x.toReversed()],
+    y: [...line.high, ...line.low.toReversed()],
+    mode: "none",
+    fill: "toself",
+    fillcolor: `${line.look.color}22`,
+    showlegend: false,
+    hoverinfo: "skip",
+  };
+}
+
+function errorBars(line) {
+  return {
+    array: line.high.map((high, index) => high - line.y[index]),
+    arrayminus: line.low.map((low, index) => line.y[index] - low),
+    color: line.look.color,
+    thickness: 1,
+    width: 2,
+  };
+}
+
+function drawLineChart(element, chart) {
+  const isRate = chart.kind === "rate";
+  const traces = [];
+  for (const [index, line] of chart.lines.entries()) {
+    const trace = lineTrace(line.name, line.look, line.x, line.y, chart.x_label);
+    if (isRate) {
+      traces.push({ ...trace, mode: "lines+markers", error_y: errorBars(line) });
+    } else {
+      traces.push({ ...bandTrace(line), legendgroup: index + 1 }, { ...trace, legendgroup: index + 1 });
+    }
+  }
+  const x = [...new Set(chart.lines.flatMap((line) => line.x))];
+  traces.push(...baselineTraces(chart.baselines, x));
+  const xaxis = isRate ? logAxis(chart.x_label) : axis(chart.x_label);
+  if (isRate && x.length <= 8) {
+    xaxis.tickvals = x;
+  }
+  const yaxis = axis(chart.y_label, chart.y_range ? { range: chart.y_range } : {});
+  return draw(element, chart.title, traces, { xaxis, yaxis });
+}
+
+function drawStabilityMap(element, chart) {
+  const outcomes = Object.keys(report.outcomeColours);
+  const shades = chart.warmups.map(() => chart.rates.map(() => null));
+  const hover = chart.warmups.map(() => chart.rates.map(() => ""));
+  const cellWidth = (element.clientWidth - 60) / chart.rates.length;
+  const annotations = [];
+  for (const cell of chart.cells) {
+    const share = cell.count < cell.seeds ? ` ${cell.count}/${cell.seeds}` : "";
+    const loss = cell.loss.toFixed(3);
+    shades[cell.row][cell.column] = outcomes.indexOf(cell.outcome);
+    hover[cell.row][cell.column] =
+      `rate ${chart.rates[cell.column]}, warmup ${chart.warmups[cell.row]}<br>` +
+      `loss ${loss}<br>${cell.outcome} in ${cell.count} of ${cell.seeds}`;
+    annotations.push({
+      x: cell.column,
+      y: cell.row,
+      text: `${loss}<br>${cell.outcome}${share.replace(" ", "<br>")}`,
+      textangle: cellWidth < 40 ? -90 : 0,
+      showarrow: false,
+      font: { size: cellWidth < 56 ? 8 : 11, color: report.outcomeColours[cell.outcome][1] },
+    });
+  }
+  const trace = {
+    type: "heatmap",
+    z: shades,
+    zmin: 0,
+    zmax: outcomes.length - 1,
+    colorscale: outcomes.map((name, index) => [index / (outcomes.length - 1), report.outcomeColours[name][0]]),
+    showscale: false,
+    xgap: 2,
+    ygap: 2,
+    text: hover,
+    hoverinfo: "text",
+    hoverongaps: false,
+  };
+  const ticks = (values) => ({ tickvals: [...values.keys()], ticktext: values.map(String), showgrid: false });
+  return draw(element, chart.title, [trace], {
+    height: 52 * chart.warmups.length,
+    xaxis: axis("learning rate", ticks(chart.rates)),
+    yaxis: axis("warmup", ticks(chart.warmups)),
+    annotations,
+  });
+}
+
+// A chart is drawn only once it is near the screen, so that a page with hundreds opens quickly.
+function whenNearScreen(element, action) {
+  const observer = new IntersectionObserver(
+    (entries) => {
+      if (entries.some((entry) => entry.isIntersecting)) {
+        observer.disconnect();
+        action();
+      }
+    },
+    { rootMargin: "200px" },
+  );
+  observer.observe(element);
+}

@@ -1,0 +1,80 @@
+// Charts of single runs: their losses, and their layers.
+"use strict";
+
+function stepAxis(isLog) {
+  return isLog ? logAxis("step") : axis("step");
+}
+
+// `layers` has `values` by block and monitored step, those `steps`, and the `edges` between their cells.
+function drawHeatmap(element, title, layers, measure, scale, hasLogSteps) {
+  const toShade = (value) => (measure.is_log ? Math.log10(Math.max(value, 1e-300)) : value);
+  const fromShade = (shade) => (measure.is_log ? 10 ** shade : shade);
+  const [zmin, zmax] = scale.map(toShade);
+  const tickvals = [0, 1, 2, 3, 4].map((quarter) => zmin + ((zmax - zmin) * quarter) / 4);
+  const ticktext = tickvals.map((shade) => String(Number(fromShade(shade).toPrecision(3))));
+  const blocks = layers.values.length;
+  const trace = {
+    type: "heatmap",
+    x: layers.edges,
+    z: layers.values.map((row) => row.map((value) => (value === null ? null : toShade(value)))),
+    text: layers.values.map((row, block) =>
+      row.map((value, column) => `step ${layers.steps[column]}, block ${block}<br>${value ?? "not finite"}`),
+    ),
+    hoverinfo: "text",
+    zmin,
+    zmax,
+    colorscale: "Viridis",
+    ygap: blocks <= 32 ? 1 : 0,
+    colorbar: { tickvals, ticktext, thickness: 10, outlinewidth: 0, xpad: 4, ypad: 0 },
+  };
+  return draw(element, `${title}: ${measure.label}`, [trace], {
+    height: 200,
+    xaxis: { ...stepAxis(hasLogSteps), showgrid: false },
+    yaxis: axis("block", { showgrid: false, dtick: Math.ceil(blocks / 8) }),
+    plot_bgcolor: "#bbb",
+  });
+}
+
+// `entries` each have a `label`, a `look` and a run's `layers`.
+function drawLastStepByBlock(element, entries, measure) {
+  const traces = entries.map(({ label, look, layers }) => {
+    const values = layers.values.map((row) => row.at(-1));
+    const name = `${label}, step ${layers.steps.at(-1)}`;
+    return { ...lineTrace(name, look, [...values.keys()], values, "block"), mode: "lines+markers" };
+  });
+  const blocks = Math.max(...traces.map((trace) => trace.x.length));
+  return draw(element, `By block, at the last monitored step: ${measure.label}`, traces, {
+    xaxis: axis("block", { dtick: Math.ceil(blocks / 12) }),
+    yaxis: measure.is_log ? logAxis(measure.label) : axis(measure.label),
+  });
+}
+
+// `entries` each have a `label`, a `look` and a `run`.
+function drawLosses(element, entries, hasLogSteps) {
+  const traces = entries.map(({ label, look, run }) => {
+    const trace = lineTrace(label, look, run.steps, run.losses, "step");
+    return { ...trace, line: { ...trace.line, width: 1 } };
+  });
+  const runs = entries.map((entry) => entry.run);
+  if (runs.length === 1 && runs[0].validationLoss !== null) {
+    const { steps, validationLoss } = runs[0];
+    traces.push(lineTrace("final validation loss", { color: "black" }, steps.slice(-1), [validationLoss], "step"));
+  }
+  const baselines = runs.map((run) => JSON.stringify(run.baselines));
+  if (new Set(baselines).size === 1) {
+    traces.push(...baselineTraces(runs[0].baselines, runs.flatMap((run) => [run.steps[0], run.steps.at(-1)])));
+  }
+  const losses = runs.flatMap((run) => run.losses).filter((loss) => loss > 0);
+  const isWide = losses.reduce((a, b) => Math.max(a, b), 0) > 8 * losses.reduce((a, b) => Math.min(a, b), Infinity);
+  const thinning = runs.some((run) => run.isThinned) ? ", thinned to its highs and lows" : "";
+  return draw(element, `Training loss${thinning}`, traces, {
+    xaxis: stepAxis(hasLogSteps),
+    yaxis: isWide ? logAxis("loss") : axis("loss"),
+  });
+}
+
+// What the controls above a set of heatmaps say.
+function layerChoice(controls) {
+  const name = controls.querySelector("[name=measure]").value;
+  return { name, measure: report.measures[name], hasLogSteps: controls.querySelector("[name=log-steps]").checked };
+}

@@ -1,0 +1,54 @@
+// Sorting and filtering the table of runs.
+"use strict";
+
+const naturalOrder = new Intl.Collator("en", { numeric: true });
+
+function sortRuns(table, heading) {
+  const direction = heading.ariaSort === "ascending" ? -1 : 1;
+  for (const other of table.tHead.rows[0].cells) {
+    other.ariaSort = null;
+  }
+  heading.ariaSort = direction === 1 ? "ascending" : "descending";
+
+  function compare(first, second) {
+    const a = first.cells[heading.cellIndex];
+    const b = second.cells[heading.cellIndex];
+    if (!heading.classList.contains("number")) {
+      return direction * naturalOrder.compare(a.textContent, b.textContent);
+    }
+    if (a.dataset.value === "" || b.dataset.value === "") {
+      return Number(a.dataset.value === "") - Number(b.dataset.value === ""); // a missing number is always last
+    }
+    return direction * (Number(a.dataset.value) - Number(b.dataset.value));
+  }
+
+  const body = table.tBodies[0];
+  body.append(...[...body.rows].sort(compare));
+}
+
+function filterRuns(table) {
+  const words = document.getElementById("filter-text").value.toLowerCase().split(/\s+/);
+  const verdict = document.getElementById("filter-verdict").value;
+  const placement = document.getElementById("filter-placement").value;
+  const rows = [...table.tBodies[0].rows];
+  for (const row of rows) {
+    const text = `${row.cells[0].textContent} ${row.dataset.verdict} ${row.dataset.placement}`.toLowerCase();
+    const hasWords = words.every((word) => text.includes(word));
+    const hasVerdict = !verdict || row.dataset.verdict === verdict;
+    const hasPlacement = !placement || row.dataset.placement === placement;
+    row.hidden = !(hasWords && hasVerdict && hasPlacement);
+  }
+  const shown = rows.filter((row) => !row.hidden).length;
+  document.getElementById("filter-count").textContent = `${shown} of ${rows.length} shown`;
+}
+
+function setUpRunTable() {
+  const table = document.getElementById("run-table");
+  for (const heading of table.tHead.rows[0].cells) {
+    heading.addEventListener("click", () => sortRuns(table, heading));
+  }
+  for (const id of ["filter-text", "filter-verdict", "filter-placement"]) {
+    document.getElementById(id).addEventListener("input", () => filterRuns(table));
+  }
+  table.tBodies[0].addEventListener("click", (event) => openRun(event.target.closest("tr").dataset.run));
+}
