@@ -11,8 +11,8 @@ from normlab.runs.folder import RunFolder
 INITIAL, UNIGRAM = 6.0, 4.0
 
 
-def write_run(path, val_loss, settings, peak=9.0, **summary):
-    """A `val_loss` of None is a run that diverged."""
+def write_run(path, val_loss, settings, peak=9.0, losses=None, **summary):
+    """A `val_loss` of None is a run that diverged. `losses` replaces its 20 training losses."""
     folder = RunFolder(path)
     path.mkdir(parents=True)
     folder.write_config(RunConfig.model_validate(nest({"train.steps": 20} | settings)))
@@ -27,7 +27,8 @@ def write_run(path, val_loss, settings, peak=9.0, **summary):
         "layer_residual_rms": [1.0, 2.0, end],
         "layer_residual_max": [1.0, 2.0, peak * 1.1],
     }
-    losses = end + (INITIAL - end) * np.exp(-np.arange(20) / 3)
+    if losses is None:
+        losses = end + (INITIAL - end) * np.exp(-np.arange(20) / 3)
     rows = [{"step": step, "loss": loss} | (layers if step < 4 else {}) for step, loss in enumerate(losses, 1)]
     folder.metrics_path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder

@@ -1,5 +1,4 @@
 import csv
-import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -28,6 +27,7 @@ def compare(root):
     return strict_json((root / "report/report.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_figures_of_a_known_grid(tmp_path):
     report = compare(write_grid(tmp_path, LOSSES))
     bare, warm = report["contests"]
@@ -39,9 +39,9 @@ def test_the_figures_of_a_known_grid(tmp_path):
     assert (post["val_loss"], post["max_usable_lr"], post["least_warmup_steps"]) == (4.0, None, 10)
     assert post["lr_sensitivity"] == pytest.approx(((1 + 2 * INITIAL) / 3 - 4) / 2)
     answer = " ".join(report["answer"])
-    assert "Under gpt2 init and rmsnorm, post needs warmup" in answer
-    assert "pre does not need warmup" in answer
-    assert "indistinguishable from pre" in answer
+    assert "Under gpt2 init and rmsnorm, Post-LN needs warmup" in answer
+    assert "Pre-LN does not need warmup" in answer
+    assert "indistinguishable from Pre-LN" in answer
     assert all("gpt2 init and rmsnorm" in sentence for sentence in report["answer"])
     assert len(report["runs"]) == len(list(csv.DictReader((tmp_path / "report/report.csv").open()))) == 24
     figures = list((tmp_path / "report/figures").iterdir())
@@ -54,7 +54,7 @@ def test_one_seed_names_no_winner_and_an_edge_gets_a_warning(tmp_path):
     findings = conclude(find_runs([write_grid(tmp_path, losses)]))
     assert findings.contests[0].winner is None
     assert "cannot name a winner" in findings.answer[0]
-    assert "highest one tried, at the grid's edge, for pre" in findings.warnings[0]
+    assert "highest one tried, at the grid's edge, for Pre-LN" in findings.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,10 @@ def test_names_stay_text_and_the_page_loads_nothing(tmp_path):
     write_run(tmp_path / "=1+1", None, {}, status="crashed", verdict=None, error="<script>alert(1)</script>")
     compare(tmp_path)
     page = Page(tmp_path / "report/report.html")
-    assert not page.tags & {"b", "i", "script", "link"}
+    assert not page.tags & {"b", "i", "link"}
+    assert "<script>alert" not in (tmp_path / "report/report.html").read_text()
     assert "<b>x</b>" in page.text and "<script>alert(1)" in page.text
-    assert all(re.match("#|data:image/svg", link) for link in page.links)
+    assert all(link.startswith("#") for link in page.links)
     assert "&lt;i&gt;$y$" in (tmp_path / "report/figures/curves-001.svg").read_text()
+    assert {path.name.split("-")[0] for path in tmp_path.glob("report/figures/*")}.isdisjoint({"stability", "rate"})
     assert [row["run"] for row in csv.DictReader((tmp_path / "report/report.csv").open())] == ["<b>x</b>", "'=1+1"]

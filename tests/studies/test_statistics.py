@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from normlab.studies.report.statistics import paired_difference, rank, spike_score
+from normlab.studies.report.statistics import best_rate, failed_seeds, paired_difference, rank, spike_score
 
 
 def winners(rates, curvature, advantage=0.0, trials=1500):
@@ -26,6 +26,35 @@ def winners(rates, curvature, advantage=0.0, trials=1500):
 @pytest.mark.parametrize("curvature", [0, 0.05])
 def test_with_no_true_difference_a_winner_is_named_at_most_5_percent_of_the_time(rates, curvature):
     assert np.mean([winner is not None for winner in winners(rates, curvature)]) <= 0.05
+
+
+def false_winner_rate(rates, seeds, failure_chance, is_by_seed, trials=1000):
+    """Arms that are alike, and fail alike: each run by itself, or a seed at every rate."""
+    rng = np.random.default_rng(0)
+    named = 0
+    for _ in range(trials):
+        shared = rng.normal(0, 0.02, seeds)
+        scores, failed = {}, {}
+        for arm, count in enumerate(rates):
+            fails = np.broadcast_to(rng.random((1 if is_by_seed else count, seeds)) < failure_chance, (count, seeds))
+            losses = np.where(fails, 4.0, 2.0 + shared) + rng.normal(0, 0.01, (count, seeds))
+            scores[arm] = {rate: dict(enumerate(row)) for rate, row in enumerate(losses.tolist())}
+            failed[arm] = set(map(tuple, np.argwhere(fails).tolist()))
+        leader, differences = rank(scores, failed)
+        is_reliable = not failed_seeds(scores[leader], best_rate(scores[leader], failed[leader]), failed[leader])
+        named += is_reliable and all(each.is_clear for each in differences.values())
+    return named / trials
+
+
+@pytest.mark.parametrize(
+    ("rates", "seeds", "is_by_seed"),
+    [((1, 1), 2, False), ((1, 1), 3, False), ((1, 1), 6, False), ((3, 3), 3, True), ((5, 1), 3, False)],
+)
+@pytest.mark.parametrize("failure_chance", [0.1, 0.3, 0.5])
+def test_arms_that_fail_equally_often_get_a_winner_at_most_5_percent_of_the_time(
+    rates, seeds, is_by_seed, failure_chance
+):
+    assert false_winner_rate(rates, seeds, failure_chance, is_by_seed) <= 0.05
 
 
 def test_a_planted_difference_is_found():

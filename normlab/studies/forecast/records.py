@@ -45,6 +45,11 @@ class Forecast(Record):
         laws = {name: Prediction(**law) if law else None for name, law in entry["laws"].items()}
         return cls(**{**entry, "laws": laws, "extrapolation": Extrapolation(**entry["extrapolation"])})
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Unlike other records it changes after it is made, and its dict must follow."""
+        super().__setattr__(name, value)
+        dict.__setitem__(self, name, value)
+
     def __setitem__(self, key: str, value: Any) -> None:
         if key not in self:
             raise KeyError(key)

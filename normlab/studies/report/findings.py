@@ -141,7 +141,8 @@ def _result(contest: Contest) -> str:
     if any(gap.seeds < 2 for gap in reliable.values()):
         return f"{name} leads, with {result}, but one shared seed cannot name a winner."
     if tied := [_name(arm, contest) for arm, gap in reliable.items() if not gap.is_clear]:
-        return f"{name} leads, with {result}, but is indistinguishable from {listed(tied)} on {len(leader.best_runs)} seeds."
+        seeds = len(leader.best_runs)
+        return f"{name} leads, with {result}, but is indistinguishable from {listed(tied)} on {seeds} seeds."
     rival, gap = next(iter(reliable.items()))
     verb = "wins" if contest.winner else "leads"
     return f"{name} {verb}, with {result}. Next is {_name(rival, contest)}, behind by {interval(gap)}."

@@ -1,0 +1,61 @@
+"""Thinned series, and what TensorBoard is told to show."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from tensorboard.plugins.hparams import metadata
+
+from normlab.common.plotting import PLACEMENT_COLOURS
+from normlab.configs.placements import PLACEMENTS
+from normlab.configs.schema import RunConfig
+from normlab.runs import layer_picture
+from normlab.runs.board import Board
+from normlab.runs.sweep_files import SWEEP_VERSION, sweep_output
+from normlab.runs.thinning import extremes, notable_rows
+from normlab.studies.report.naming import FULL_NAMES
+
+
+@given(st.integers(1, 5000), st.floats(0, 1), st.sampled_from([50.0, 1e-3, np.nan]))
+def test_thinning_keeps_the_ends_and_a_lone_outlier(count, where, outlier):
+    values = np.random.default_rng(0).uniform(2, 3, (count, 4))
+    place = round(where * (count - 1))
+    values[place, 1] = outlier
+    for kept in (extremes(values[:, 1], 100), notable_rows(values, 100)):
+        assert {0, place, count - 1} <= set(kept) and len(kept) <= 103 and np.all(np.diff(kept) > 0)
+
+
+def test_a_pictures_step_axis_is_true():
+    steps = [1, 2, 3, 4, 100, 200]
+    values = np.array([[1.0], [1.0], [1.0], [1.0], [100.0], [100.0]])
+    row = layer_picture.draw_layers("x", values, steps)[100, layer_picture.LEFT : layer_picture.RIGHT]
+    share_of_dark = np.mean(row.sum(1) < 300)
+    assert abs(share_of_dark - 52 / 200) < 0.01  # up to halfway between steps 4 and 100
+
+
+def test_each_built_in_placement_has_a_name_and_a_colour_of_its_own():
+    assert set(PLACEMENTS) <= FULL_NAMES.keys() == PLACEMENT_COLOURS.keys()
+    assert len(set(PLACEMENT_COLOURS.values())) == len(PLACEMENT_COLOURS)
+
+
+def mirrored(path, config):
+    board = Board(path / "tensorboard", config)
+    board.add({"step": 1, "loss": 3.0, "val_loss": 3.1, "layer_attention_entropy": [1.0, 2.0]})
+    board.close()
+    return EventAccumulator(str(path / "tensorboard")).Reload()
+
+
+def test_tensorboard_opens_on_the_loss_and_shows_the_swept_settings(tmp_path):
+    sweep_output(tmp_path).write_record({"varied": ["optim.lr", "train.seed"]}, SWEEP_VERSION)
+    board = mirrored(tmp_path / "runs/a", RunConfig())
+    assert board.Scalars(min(board.Tags()["scalars"]))[0].value == 3.0
+    experiment = metadata.parse_experiment_plugin_data(board.PluginTagToContent("hparams")[metadata.EXPERIMENT_TAG])
+    assert [column.name for column in experiment.hparam_infos] == ["optim.lr", "train.seed"]
+    assert [column.name.tag for column in experiment.metric_infos] == ["val/loss", "train/loss"]
+    layout = Layout.FromString(board.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
+    assert {each.title: each.closed for each in layout.category} == {"Loss": False, "attention_entropy": True}
+
+
+def test_another_trainers_run_has_a_board_without_settings(tmp_path):
+    assert mirrored(tmp_path, None).Scalars("train/loss")[0].value == 3.0

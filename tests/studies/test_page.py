@@ -1,0 +1,151 @@
+"""The report's page, used in Chromium."""
+
+import shutil
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from normlab.common.plotting import PLACEMENT_COLOURS
+from normlab.studies.report.findings import conclude
+from normlab.studies.report.page import render_page
+from normlab.studies.report.post_mortems import post_mortems
+from normlab.studies.report.recommendation import recommend
+from normlab.studies.report.runs import find_runs
+from tests.studies.simulated import write_grid, write_run
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+MARKUP = "<b>x</b></script>%{y}&amp;"
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH")]
+
+
+@pytest.fixture(scope="module")
+def page_file(tmp_path_factory):
+    root = tmp_path_factory.mktemp("page")
+    losses = {
+        ("pre", 0, 0.001): [2.5, 2.6],
+        ("pre", 0, 0.01): [2.0, 2.1],
+        ("post", 0, 0.001): [4.0, 10.5],
+        ("post", 0, 0.01): [None, None],
+    }
+    write_grid(root, losses)
+    spiked = np.linspace(5, 3, 20_000)
+    spiked[12_344] = 9.5
+    own = {"model.placement": MARKUP, "model.custom_placements": {MARKUP: {}}, "optim.lr": 0.01}
+    write_run(root / "<i>long", 3.0, own, losses=spiked)
+    write_run(root / "crash", None, {}, status="crashed", verdict=None, error="<script>alert(1)</script>")
+    findings = conclude(find_runs([root]))
+    (root / "report.html").write_text(render_page(findings, recommend(findings), post_mortems(findings)), "utf-8")
+    return root / "report.html"
+
+
+@pytest.fixture(scope="module")
+def opened(page_file):
+    """One page for all tests, as it takes a second to load. It must raise no error, and fetch nothing."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+        page = browser.new_page(locale="en-US", offline=True)
+        problems = []
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        page.on("request", lambda request: request.url.startswith(("file:", "blob:")) or problems.append(request.url))
+        page.goto(page_file.as_uri())
+        page.wait_for_selector("#side-heatmaps .main-svg")
+        yield page, problems
+        browser.close()
+
+
+@pytest.fixture
+def page(opened):
+    page, problems = opened
+    page.set_viewport_size({"width": 1280, "height": 900})
+    yield page
+    page.keyboard.press("Escape")
+    assert not problems
+
+
+def column(page, index):
+    return page.locator(f"#run-table tbody tr:visible > :nth-child({index})").all_text_contents()
+
+
+def open_run(page, name):
+    page.locator("#run-table").get_by_role("button", name=name, exact=True).click()
+    return page.locator("#run-dialog")
+
+
+def hover_at(page, chart, x, y):
+    """Points at a place given in the chart's own units, and returns the label that appears."""
+    chart.scroll_into_view_if_needed()
+    to_pixels = "(c, [x, y]) => ['xaxis', 'yaxis'].map((a, i) => c._fullLayout[a].d2p([x, y][i]))"
+    right, down = chart.evaluate(to_pixels, [x, y])
+    box = chart.locator(".nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + right, box["y"] + down)
+    return chart.locator(".hovertext")
+
+
+def test_runs_sort_by_number_with_missing_losses_last(page):
+    losses = ["2.000", "2.100", "2.500", "2.600", "3.000", "4.000", "10.500"]
+    for expected in (losses, losses[::-1]):
+        page.get_by_role("button", name="loss").click()
+        assert column(page, 3) == [*expected, "-", "-", "-"]
+
+
+def test_runs_filter_by_words_verdict_and_placement(page):
+    page.fill("#filter-text", "PRE 0.01-")
+    assert sorted(column(page, 1)) == ["pre-0-0.01-0", "pre-0-0.01-1"]
+    page.fill("#filter-text", "")
+    page.select_option("#filter-placement", "Post-LN")
+    assert len(column(page, 1)) == 4
+    page.select_option("#filter-verdict", "diverged")
+    assert sorted(column(page, 1)) == ["post-0-0.01-0", "post-0-0.01-1"]
+    for name in ("placement", "verdict"):
+        page.select_option(f"#filter-{name}", "")
+
+
+def test_a_run_opens_with_its_settings_and_a_thinned_curve_keeps_its_spike(page):
+    dialog = open_run(page, "<i>long")
+    expect(dialog.locator("#run-settings tr", has_text="optim.lr").first).to_contain_text("0.01")
+    curve = dialog.locator("#run-loss .chart")
+    assert curve.evaluate("chart => chart.data[0].x.length") < 2100
+    expect(hover_at(page, curve, 12_345, 9.5)).to_contain_text("step 12,3459.5")
+    dialog.locator("select").select_option("residual_rms")
+    expect(hover_at(page, dialog.locator("#run-layers .chart").first, 2, 2)).to_have_text("step 2, block 23")
+
+
+def test_a_crash_shows_its_error_as_text(page):
+    expect(open_run(page, "crash").locator("#run-post-mortem li")).to_have_text("<script>alert(1)</script>")
+
+
+def test_placements_side_by_side_keep_their_colours_and_a_dead_run_does_not_set_the_scale(page):
+    page.select_option("#side-controls select", "residual_rms")
+    heatmaps = page.locator("#side-heatmaps .chart")
+    scales = heatmaps.evaluate_all("charts => charts.map((chart) => 10 ** chart.data[0].zmax)")
+    assert scales == pytest.approx([3.0] * 3)  # Post-LN reaches 10.5
+    lines = page.locator("#side-lines .chart").first
+    colours = lines.evaluate("chart => Object.fromEntries(chart.data.map((line) => [line.name, line.line.color]))")
+    assert colours["Pre-LN at 0.01"] == PLACEMENT_COLOURS["pre"]
+    page.get_by_label("Post-LN at").uncheck()
+    expect(heatmaps).to_have_count(2)
+    page.get_by_label("Post-LN at").check()
+
+
+def test_a_figure_saves_as_svg_and_a_name_stays_text_in_it(page):
+    page.locator("#rate").scroll_into_view_if_needed()
+    chart = page.locator("#rate ~ .panels .chart").first
+    chart.scroll_into_view_if_needed()
+    expect(chart.locator(".legendtext", has_text=MARKUP)).to_have_count(1)
+    expect(hover_at(page, chart, 0.01, 3.0)).to_contain_text(MARKUP)
+    with page.expect_download() as download:
+        chart.get_by_label("Save as SVG").click()
+    assert download.value.suggested_filename.endswith(".svg")
+    assert MARKUP in "".join(ElementTree.parse(download.value.path()).getroot().itertext())
+
+
+def test_at_390_px_a_runs_name_verdict_and_loss_are_visible_together(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
+    for cell in page.locator("#run-table tbody tr").first.locator("> *").all()[:3]:
+        box = cell.bounding_box()
+        assert box["x"] >= 0 and box["x"] + box["width"] <= 390
