@@ -14,6 +14,8 @@ from normlab.common.errors import InputError, suggest
 from normlab.common.storage import Json
 from normlab.configs.deepspeed_section import OWNED_DEEPSPEED_KEYS
 from normlab.configs.parsing import parse_value, read_mapping
+from normlab.configs.plugin_settings import with_plugins
+from normlab.configs.plugins import located
 from normlab.configs.schema import DataConfig, RunConfig
 
 SHIPPED = Path(__file__).parent
@@ -43,19 +45,35 @@ def load_config(
     deepspeed_config: str | None = None,
     world_size: int | None = None,
 ) -> RunConfig:
-    """The run config at a path or under a shipped name, or the defaults, with `a.b=value` overrides."""
-    path = None if name is None else find_config(name)
-    settings = {"out_dir": f"runs/{path.stem}", **read_settings(path)} if path else {}
+    """The run config at a path or under a shipped name, or the defaults, with `a.b=value` overrides.
+
+    It executes the config's plug-ins.
+    """
+    settings = settings_at(name)
     if deepspeed_config:
         if not Path(deepspeed_config).is_file():
             raise InputError(f"--deepspeed_config {deepspeed_config}: no such file. Check the path.")
         settings = merge(settings, {"deepspeed": read_mapping(Path(deepspeed_config))})
-    return validate(RunConfig, merge(settings, parse_overrides(overrides)), {"world_size": world_size})
+    return launched_config(merge(settings, parse_overrides(overrides)), world_size)
+
+
+def settings_at(name: str | Path | None) -> Json:
+    """Those of the run config at a path or under a shipped name, not yet checked."""
+    if name is None:
+        return {}
+    path = find_config(name)
+    return {"out_dir": f"runs/{path.stem}", **read_settings(path)}
+
+
+def launched_config(settings: Json, world_size: int | None = None) -> RunConfig:
+    """From settings that the user gave, so their plug-ins are executed. Never give it a stored run's."""
+    return validate(RunConfig, with_plugins(settings), {"world_size": world_size})
 
 
 def with_changes(config: RunConfig, changes: Json) -> RunConfig:
-    """A checked copy, with these settings by dotted key."""
-    return validate(RunConfig, merge(config.model_dump(mode="json"), nest(changes)))
+    """A checked copy, with these settings by dotted key. It executes no plug-in's file."""
+    settings = merge(config.model_dump(mode="json"), nest(changes))
+    return validate(RunConfig, with_plugins(settings, executes=False))
 
 
 def data_config(sources: Sequence[str], flags: Json) -> DataConfig:
@@ -98,6 +116,8 @@ def inherit(settings: Json, path: Path, children: tuple[Path, ...] = ()) -> Json
     parent = settings.get("extends")
     # A section whose lines are all commented out reads as null.
     own = nest({key: value for key, value in settings.items() if key != "extends" and value is not None})
+    if isinstance(own.get("plugins"), list):
+        own["plugins"] = [located(each, path.parent) if isinstance(each, str) else each for each in own["plugins"]]
     if parent is None:
         return own
     if not isinstance(parent, str):

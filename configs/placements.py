@@ -44,6 +44,7 @@ class Placement:
     init: Literal["gpt2", "xavier"] | None = None  # replaces `model.init`
     init_scale: Power = Power()  # on V, O and the MLP at the start; n is the number of blocks
     scale_embeddings: bool = False  # by init_scale at the start, and by √d_model in the forward pass
+    block_sha256: str | None = None  # of the plug-in that builds the blocks; None: they are made of the slots above
 
 
 PLACEMENTS = {

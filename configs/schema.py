@@ -1,6 +1,8 @@
 """Every key of a run config, with its type, default and meaning."""
 
+import dataclasses
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from normlab.common.errors import suggest
 from normlab.configs import deepspeed_section
 from normlab.configs.placements import PLACEMENTS, Placement
+from normlab.configs.registry import BUILT_IN
 
 MAX_COUNT = 10**18  # of a whole number without a limit of its own
 MAX_NUMBER = 1e30  # of any other number, so that it fits fp32
@@ -40,6 +43,8 @@ Positive = Annotated[float, _Number, Field(gt=0, le=MAX_NUMBER)]
 NonNegative = Annotated[float, _Number, Field(ge=0, le=MAX_NUMBER)]
 Fraction = Annotated[float, _Number, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_usable_as_a_path)]
+_SHA256 = r"^[0-9a-f]{64}$"
+Digest = Annotated[str, Field(pattern=_SHA256)]
 
 
 class Section(BaseModel):
@@ -77,13 +82,15 @@ class RopeScaling(Section):
 
 class ModelConfig(Section):
     placement: str = "pre"
-    """Where the norms go: a row of docs/placements.md."""
+    """Where the norms go: a row of docs/placements.md, or a plug-in's block."""
     custom_placements: dict[str, Placement] = Field(default_factory=dict)
     """Rows of your own for the placement table, by name."""
     mix_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25
     """`mix`: the share of the blocks, rounded down, that are Post-LN."""
-    norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
-    """The kind of every norm."""
+    norm: str = "rmsnorm"
+    """The kind of every norm: `rmsnorm`, `layernorm`, or a plug-in's."""
+    norm_sha256: Digest | None = None
+    """Of the plug-in that has the norm. normlab fills it in."""
     n_layer: Depth = 12
     """Blocks."""
     n_head: Width = 4
@@ -190,8 +197,23 @@ class ModelConfig(Section):
         """muP divides attention logits by the head size, and the kernel by its root."""
         return self.head_dim**-0.5 if self.mup else 1.0
 
+    @property
+    def plugin_digests(self) -> list[str]:
+        """Of the plug-ins that this model cannot be built without."""
+        return list(dict.fromkeys(filter(None, (self.norm_sha256, self.layout.block_sha256))))
+
+    def without_plugins(self) -> Self:
+        """The same shape with built-in parts, which gives a model's size without executing its plug-ins."""
+        rows = {name: dataclasses.replace(row, block_sha256=None) for name, row in self.custom_placements.items()}
+        norm = "rmsnorm" if self.norm_sha256 else self.norm
+        return self.model_copy(update={"norm": norm, "norm_sha256": None, "custom_placements": rows})
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not self.norm_sha256 and self.norm not in BUILT_IN["norm"]:
+            raise ValueError(f"model.norm cannot be {self.norm[:80]!r}. {suggest(self.norm, BUILT_IN['norm'])}")
+        if any(row.block_sha256 and not re.match(_SHA256, row.block_sha256) for row in self.custom_placements.values()):
+            raise ValueError("A block_sha256 in model.custom_placements is no SHA-256. Remove it.")
         for name in (self.placement, *(row.early_blocks for row in self.custom_placements.values())):
             if name is not None and name not in self.layouts:
                 raise ValueError(f"model.placement cannot be {name[:80]!r}. {suggest(name, self.layouts)}")
@@ -253,8 +275,10 @@ class DataConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "adam", "radam", "sgd", "muon"] = "adamw"
-    """The optimizer. `muon` takes the blocks' matrices, and leaves the rest to AdamW."""
+    name: str = "adamw"
+    """`adamw`, `adam`, `radam`, `sgd`, `muon` (on the blocks' matrices, with AdamW on the rest), or a plug-in's."""
+    plugin_sha256: Digest | None = None
+    """Of the plug-in that has the optimizer. normlab fills it in."""
     lr: Positive = 1e-3
     """Peak learning rate."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
@@ -280,7 +304,15 @@ class OptimConfig(Section):
 
     @property
     def decay(self) -> float:
-        return (0.1 if self.name in ("adamw", "muon") else 0.0) if self.weight_decay is None else self.weight_decay
+        if self.weight_decay is not None:
+            return self.weight_decay
+        return 0.1 if self.name in ("adamw", "muon") else 0.0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.plugin_sha256 and self.name not in BUILT_IN["optimizer"]:
+            raise ValueError(f"optim.name cannot be {self.name[:80]!r}. {suggest(self.name, BUILT_IN['optimizer'])}")
+        return self
 
 
 class ScheduleConfig(Section):
@@ -368,6 +400,8 @@ class CheckpointConfig(Section):
 class RunConfig(Section):
     out_dir: Text = "runs/default"
     """The run folder. By default `runs/` and the config file's name."""
+    plugins: list[Text] = Field(default_factory=list)
+    """Python files or modules with norms, blocks, optimizers or measures of your own. See docs/extending.md."""
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     optim: OptimConfig = OptimConfig()
@@ -377,6 +411,11 @@ class RunConfig(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     deepspeed: dict[str, Any] = Field(default_factory=dict)
     """Merged into the generated DeepSpeed config."""
+
+    @property
+    def plugin_digests(self) -> list[str]:
+        """Of the plug-ins that this run cannot train without."""
+        return list(dict.fromkeys(filter(None, (*self.model.plugin_digests, self.optim.plugin_sha256))))
 
     @property
     def requested_stage(self) -> int | None:

@@ -14,6 +14,7 @@ from normlab.common.storage import Json
 from normlab.configs.loading import (
     find_config,
     inherit,
+    launched_config,
     merge,
     nest,
     parse_overrides,
@@ -113,7 +114,7 @@ def build_study(
         try:
             own = {key: value for key, value in settings.items() if key in grid}
             sized = merge(base, nest(ladder[str(settings[RUNG])])) if ladder else base
-            config = validate(RunConfig, merge(sized, nest(own | ({} if seed is None else {"train.seed": seed}))))
+            config = launched_config(merge(sized, nest(own if seed is None else own | {"train.seed": seed})))
         except InputError as error:
             where = ", ".join(f"{key}={value}" for key, value in settings.items())
             raise InputError(f"{error}\nThat is in the cell {where}. `exclude` leaves cells out.") from None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from normlab.configs.placements import Placement
-from normlab.configs.registry import BLOCKS
+from normlab.configs.registry import find_part
 from normlab.configs.schema import ModelConfig
 from normlab.model.attention import Attention, Scope, rotation_at
 from normlab.model.norms import apply_norm, norm_if, scaled
@@ -91,8 +91,8 @@ class Block(nn.Module):
 
 def build_block(config: ModelConfig, index: int) -> nn.Module:
     """A row of the placement table, or a plug-in's block."""
-    if config.placement in BLOCKS and config.placement not in config.custom_placements:
-        return BLOCKS[config.placement].build(config, index)
+    if sha256 := config.layout.block_sha256:
+        return find_part("block", config.placement, sha256).build(config, index)
     return Block(config, index)
 
 

@@ -51,7 +51,7 @@ class InitialWeights:
                 torch.default_generator.manual_seed(derive_seed(self.seed, owner))
                 module = norm_if(True, self.config) if block is None else build_block(self.config, block)
             self._built = {owner: module}
-        return self._built[owner].get_parameter(parameter.name.removeprefix(f"{owner}.")).detach()
+        return self._built[owner].get_parameter(parameter.name.removeprefix(f"{owner}.")).detach().contiguous()
 
 
 def _std(config: ModelConfig, parameter: ParameterInfo, shape: Sequence[int]) -> float:

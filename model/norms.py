@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normlab.configs.registry import NORMS
+from normlab.configs.registry import find_part
 from normlab.configs.schema import ModelConfig
 from normlab.model.roles import declare
 
@@ -39,16 +39,19 @@ class FusedRMSNorm(torch.autograd.Function):
 
 
 def norm_if(present: bool, config: ModelConfig, width: int | None = None) -> nn.Module:
-    """A norm of the configured kind, or the identity for an empty slot."""
-    if not present:
-        return nn.Identity()
+    """A norm, or the identity for an empty slot."""
+    return make_norm(config, width) if present else nn.Identity()
+
+
+def make_norm(config: ModelConfig, width: int | None = None) -> nn.Module:
+    """A norm of the configured kind, by default over the residual stream."""
     width = width or config.d_model
-    if config.norm == "rmsnorm":
-        return declare(RMSNorm(width, config.norm_eps), "weight", "gain", 1.0)
+    if config.norm_sha256:
+        return find_part("norm", config.norm, config.norm_sha256)(width)
     if config.norm == "layernorm":
         norm = declare(nn.LayerNorm(width, config.norm_eps, bias=config.bias), "weight", "gain", 1.0)
         return declare(norm, "bias", "bias", 0.0) if config.bias else norm
-    return NORMS[config.norm](width)
+    return declare(RMSNorm(width, config.norm_eps), "weight", "gain", 1.0)
 
 
 def apply_norm(norm: nn.Module, x: Tensor) -> Tensor:

@@ -31,7 +31,8 @@ class Sampling:
 
 @torch.no_grad()
 def sample(next_logits: Callable[[list[int]], Tensor], prompt: list[int], count: int, how: Sampling) -> Iterator[int]:
-    generator, tokens = torch.Generator().manual_seed(how.seed), list(prompt)
+    generator = torch.Generator().manual_seed(how.seed)
+    tokens = list(prompt)
     for _ in range(count):
         logits = next_logits(tokens).float().nan_to_num().cpu()
         token = torch.multinomial(how.probabilities(logits), 1, generator=generator) if how.temperature else None
@@ -50,6 +51,19 @@ class KeyValueCache:
         return k, v
 
 
+@torch.no_grad()
+def takes_a_cache(model: Decoder) -> bool:
+    """Not where a plug-in looks at earlier tokens by other means than attention, as a convolution does."""
+    if not model.config.plugin_digests:
+        return True
+    positions = torch.arange(min(model.config.seq_len, 6), device=model.embed.weight.device)
+    tokens = positions[None] % model.vocab_size
+    whole = model.stream(tokens)
+    scope = Scope(cache=KeyValueCache())
+    one_by_one = torch.cat([model.stream(tokens[:, at], scope, at) for at in positions[:, None]], 1)
+    return bool((one_by_one - whole).abs().max() <= 1e-4 * whole.abs().max())
+
+
 class CachedDecoder:
     """The next token's logits, for a text that grows by a token a call.
 
@@ -58,14 +72,17 @@ class CachedDecoder:
     """
 
     def __init__(self, model: Decoder) -> None:
-        self.model, self.device = model, model.embed.weight.device
+        self.model = model
+        self.device = model.embed.weight.device
+        self.is_cached = takes_a_cache(model)
         self.cache = KeyValueCache()
         self.seen: list[int] = []
 
     def __call__(self, tokens: list[int]) -> Tensor:
         window = tokens[-self.model.config.seq_len :]
-        if window[:-1] != self.seen:
-            self.cache, self.seen = KeyValueCache(), []
+        if window[:-1] != self.seen or not self.is_cached:
+            self.cache = KeyValueCache()
+            self.seen = []
         new = torch.tensor([window[len(self.seen) :]], device=self.device)
         positions = torch.arange(len(self.seen), len(window), device=self.device)
         self.seen = window

@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from normlab.evaluation.texts import open_chunks
     from normlab.hf.finding import find_model
 
-    source = find_model(args.model)
+    source = find_model(args.model, args.trust_plugins)
     data = data_config(args.data, vars(args))
     seq_len = args.seq_len or min(source.config.seq_len, DEFAULT_MAX_CONTEXT)
     if seq_len > source.config.seq_len:

@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--own-code", action="store_true", help="write modelling code even where a stock class fits")
     parser.add_argument("--overwrite", action="store_true", help="replace another export in --out; your files stay")
+    parser.add_trust()
     args = parser.parse_args(argv)
 
     from normlab.common.storage import read_json
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     out = args.out
     check_destination(out)
-    source = find_model(args.run)
+    source = find_model(args.run, args.trust_plugins)
     options = {"dtype": args.dtype, "shard_mb": args.shard_mb, "own_code": args.own_code}
     if holds_an_export(out) and not args.overwrite:
         earlier = read_json(out / EXPORT_FILE, EXPORT_VERSION)

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from normlab.hf.finding import find_model
 
-    source = find_model(args.model)
+    source = find_model(args.model, args.trust_plugins)
     tokenizer = source.tokenizer
     context = source.config.seq_len
     text = tokenizer.encode_prompt(args.prompt)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from normlab.common.errors import InputError
-from normlab.configs import deepspeed_section
+from normlab.configs import deepspeed_section, plugins
 from normlab.configs.loading import flatten
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import DataConfig, ModelConfig, RunConfig
@@ -25,7 +25,7 @@ MICRO_BATCH_TOKENS = 16_384
 _IDENTITY = ("model.", "optim.", "schedule.", "train.batch_size", "train.seed", "train.document_mask")
 _IDENTITY_OF_A_START = ("train.start_from", "train.weights_from")
 # What a checkpoint's tensors and its place in the data depend on.
-_INHERITED = ("model.", "optim.name", "optim.momentum", "train.batch_size")
+_INHERITED = ("model.", "optim.name", "optim.plugin_sha256", "optim.momentum", "train.batch_size")
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,11 @@ def check_folder(folder: RunFolder, config: RunConfig, corpus: Corpus | None = N
     """The folder must be free, or hold this very run."""
     if not _has_history(folder):
         return
+    if changed := _changed_plugin(folder.config(), config):
+        raise InputError(
+            f"{folder.path} holds a run whose plug-in has changed since: the code of its {changed}. To resume it, name "
+            f"its copy in {folder.path / plugins.FOLDER} in `plugins:`. For the new code, choose another out_dir."
+        )
     if changes := _differences(folder.config(), config, (*_IDENTITY, *_IDENTITY_OF_A_START)):
         raise InputError(
             f"{folder.path} holds a run with other settings ({changes}). "
@@ -137,6 +142,20 @@ def _has_history(folder: RunFolder) -> bool:
     return False
 
 
+def _changed_plugin(earlier: RunConfig, config: RunConfig) -> str | None:
+    """The part that has kept its name, but not its code."""
+
+    def versions(each: RunConfig) -> dict[str, str | None]:
+        return {
+            f"norm {each.model.norm}": each.model.norm_sha256,
+            f"block {each.model.placement}": each.model.layout.block_sha256,
+            f"optimizer {each.optim.name}": each.optim.plugin_sha256,
+        }
+
+    now = versions(config)
+    return next((part for part, sha256 in versions(earlier).items() if now.get(part, sha256) != sha256), None)
+
+
 def _differences(earlier: RunConfig, config: RunConfig, prefixes: tuple[str, ...]) -> str:
     before, now = (flatten(each.model_dump(mode="json")) for each in (earlier, config))
     keys = [key for key in {**before, **now} if key.startswith(prefixes) and before.get(key) != now.get(key)]
@@ -144,7 +163,8 @@ def _differences(earlier: RunConfig, config: RunConfig, prefixes: tuple[str, ...
 
 
 def _check_extension(folder: RunFolder, config: RunConfig) -> None:
-    earlier, summary = folder.config(), folder.summary()
+    earlier = folder.config()
+    summary = folder.summary()
     taken = range(1, max(folder.checkpoint_steps(), default=0) + 1)
     changed = next((step for step in taken if learning_rate(earlier, step) != learning_rate(config, step)), None)
     if config.train.steps < earlier.train.steps:
@@ -166,6 +186,8 @@ def _check_extension(folder: RunFolder, config: RunConfig) -> None:
 def _check_start(config: RunConfig, corpus: Corpus) -> None:
     parent, checkpoint = find_checkpoint(Path(str(config.train.start_from)).expanduser(), checked=None)
     problem = _differences(parent.config(), config, _INHERITED)
+    if changed := _changed_plugin(parent.config(), config):
+        problem = f"the code of its {changed} has changed, and {parent.path / plugins.FOLDER} has the plug-in as it was"
     if parent.summary()["tokenizer_sha256"] != corpus.tokenizer.sha256:
         problem = f"it has another tokenizer, which data.tokenizer={parent.tokenizer_path} would use"
     elif checkpoint.step >= config.train.steps:

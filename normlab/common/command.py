@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from normlab.common.errors import EXIT_BAD_INPUT, EXIT_RESUMABLE, InputError, Interruption
+from normlab.common.errors import EXIT_BAD_INPUT, EXIT_RESUMABLE, InputError, Interruption, plugin_failure
 
 Main = Callable[[Sequence[str] | None], int]
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -37,6 +37,10 @@ class Parser(argparse.ArgumentParser):
     def add_model(self) -> None:
         what = "a run, a checkpoint, a sweep for its best run, an export, or a Hugging Face GPT-2 or Llama model"
         self.add_argument("model", metavar="RUN_OR_EXPORT", help=what)
+        self.add_trust()
+
+    def add_trust(self) -> None:
+        self.add_argument("--trust-plugins", action="store_true", help="execute the model's plug-ins, if it has any")
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print one JSON object")
@@ -122,7 +126,8 @@ def progress_bar(description: str, **options: Any) -> Any:
 def run_command(main: Main, argv: Sequence[str] | None = None) -> int:
     """Run a command, and turn what the user can mend into one line and an exit status."""
     log = logging.getLogger("normlab")
-    log.handlers, log.propagate = [_AboveProgressBars()], False
+    log.handlers = [_AboveProgressBars()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's locale may be plain ASCII
@@ -143,4 +148,8 @@ def run_command(main: Main, argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("Interrupted. Run the same command to go on.")
         return EXIT_RESUMABLE
+    except Exception as error:
+        if not (failure := plugin_failure(error)):
+            raise
+        say(f"error: {failure}")
     return EXIT_BAD_INPUT

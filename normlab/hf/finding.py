@@ -12,7 +12,7 @@ from normlab.runs.sweep_files import REPORT_FILE, REPORT_VERSION
 log = logging.getLogger(__name__)
 
 
-def find_model(name: str | Path) -> Pretrained:
+def find_model(name: str | Path, trust_plugins: bool = False) -> Pretrained:
     """A sweep stands for its best run."""
     path = Path(name).expanduser()
     if (path / REPORT_FILE).is_file() and not RunFolder(path).exists():
@@ -22,6 +22,7 @@ def find_model(name: str | Path) -> Pretrained:
         name = path / best
         log.info(f"Using the best run, {name}")
     source = find_pretrained(name)
+    source.load_plugins(trust_plugins)
     facts = source.facts
     if facts and (facts["verdict"] in ("stalled", "diverged") or facts["status"] != "finished"):
         log.warning(f"The run is {facts['verdict'] or facts['status']}. Using its step {facts['step']}.")

@@ -48,6 +48,7 @@ def download(address: str) -> Path:
         if "normlab_version" not in settings:
             foreign_shape(settings, address)
         wanted = [EXPORT_FILE, "model*.safetensors", WEIGHTS_INDEX_FILE, "tokenizer*", *conventions.FILES]
+        wanted.append("plugins/*.py")  # executed only where the user trusts them
         return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
     except InputError:
         raise

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 from normlab.common.errors import InputError
 from normlab.common.storage import Json
+from normlab.configs import plugins
 from normlab.configs.loading import merge, validate
+from normlab.configs.registry import LOADED
 from normlab.configs.schema import ModelConfig, RunConfig
 from normlab.data.conventions import Conventions
 from normlab.data.files import HUB_PREFIX
@@ -41,6 +43,23 @@ class Pretrained:
     name: str = "The model"  # for messages
     checkpoint_index: Json | None = None  # with the fingerprint of the live model
     unused: Callable[[Iterable[str]], list[str]] | None = None  # what is stored besides these parameters
+    plugins_path: Path | None = None  # the folder with the copies of its plug-ins
+
+    def load_plugins(self, is_trusted: bool) -> None:
+        """Those that the model needs, unless this process has executed the same code already."""
+        for sha256 in self.config.plugin_digests:
+            if sha256 in LOADED:
+                continue
+            if not is_trusted:
+                raise InputError(
+                    f"{self.name} needs its plug-in, which is Python code and can do anything that you can. Read it in "
+                    f"{self.plugins_path}; then pass --trust-plugins, or trust_plugins=True in Python."
+                )
+            if not (self.plugins_path and plugins.load_copy(self.plugins_path, sha256)):
+                raise InputError(
+                    f"{self.plugins_path} lacks the plug-in that trained the model, or it was edited. "
+                    f"Restore the file, whose SHA-256 starts with {sha256[:12]}."
+                )
 
     def refuse_unused(self, names: Iterable[str]) -> None:
         """`names` are the parameters of the model that is to take these weights."""
@@ -85,6 +104,7 @@ def _of_hub_folder(hub: HubFolder, name: str) -> Pretrained:
         end_ids=hub.end_ids(),
         name=name,
         unused=hub.unused,
+        plugins_path=hub.path / plugins.FOLDER,
     )
 
 
@@ -104,6 +124,7 @@ def _of_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Pretrained:
         name=str(checkpoint.path),
         checkpoint_index=checkpoint.index,
         unused=lambda names: list(set(checkpoint.weight_names) - set(names)),
+        plugins_path=folder.path / plugins.FOLDER,
     )
 
 
@@ -147,12 +168,19 @@ def with_pretrained_shape(config: RunConfig) -> RunConfig:
     if own.checkpoint_steps():  # a run that is under way needs its source no more
         model = own.config().model
         tokenizer_path = own.tokenizer_path
+        plugins_path: Path | None = own.path / plugins.FOLDER
     else:
         source = find_pretrained(config.train.weights_from)
         model = source.config
         tokenizer_path = source.tokenizer_path
+        plugins_path = source.plugins_path
         if padding := source.vocab_size - source.tokenizer.vocab_size:
             log.warning(f"{source.name} has {padding} rows past its tokenizer's last entry. The run leaves them out.")
+    if not LOADED.keys() >= set(model.plugin_digests):
+        raise InputError(
+            f"The model of {config.train.weights_from} needs the very plug-in that trained it, which is Python code. "
+            f"Read the copy in {plugins_path}, and name it in `plugins:`."
+        )
     asked = config.model.model_dump(mode="json", include=config.model.model_fields_set)
     fixed = model.model_dump(mode="json", exclude={"dropout", "attention_dropout"})
     if overruled := [key for key in asked if key not in _FREE_KEYS and asked[key] != fixed[key]]:

@@ -29,6 +29,8 @@ class Stored(NamedTuple):
     transposed: bool = False
 
     def part_of(self, tensor: "Tensor") -> "Tensor":
+        if tensor.dim() == 0:
+            return tensor
         return (tensor.t() if self.transposed else tensor)[self.first_row :][: self.rows]
 
     def read(self, tensor: "Tensor") -> "Tensor":

@@ -34,7 +34,11 @@ def takes_muon(config: OptimConfig, parameter: ParameterInfo) -> bool:
 
 
 def moment_names(config: OptimConfig, parameter: ParameterInfo) -> tuple[str, ...]:
-    """The tensors of the parameter's shape that a built-in optimizer keeps."""
+    """The tensors of the parameter's shape that the optimizer keeps."""
+    if config.plugin_sha256:
+        from normlab.training.optim.trial import traits_of  # which is built on this module
+
+        return traits_of(config).moments
     if config.name == "sgd":
         return ("momentum_buffer",) if config.momentum else ()
     return ("momentum_buffer",) if takes_muon(config, parameter) else ("exp_avg", "exp_avg_sq")
@@ -55,7 +59,9 @@ def parameter_groups(config: RunConfig, tensors: Iterable[tuple[ParameterInfo, T
             "eps": optim.eps / width_ratio / depth_ratio,
             "weight_decay": decay if parameter.decays else 0.0,
         }
-        groups.setdefault(tuple(settings.values()), {**settings, "params": []})["params"].append(tensor)
+        # A plug-in may have a decay of its own, which must spare the same parameters.
+        key = (*settings.values(), bool(optim.plugin_sha256) and parameter.decays)
+        groups.setdefault(key, {**settings, "params": []})["params"].append(tensor)
     return list(groups.values())
 
 

@@ -16,6 +16,7 @@ from normlab.hf.export import own_code
 from normlab.hf.loading import build_model
 from normlab.hf.pretrained import Pretrained, find_pretrained
 from normlab.model.decoder import Decoder
+from normlab.model.sampling import takes_a_cache
 
 TOLERANCE = 1e-4
 ROUNDING_MARGIN = 8  # times what rounding the weights does to the logits
@@ -38,6 +39,7 @@ class Reference:
     positions: Tensor
     logits: Tensor
     tolerance: float
+    takes_a_cache: bool = True
 
 
 @torch.no_grad()
@@ -48,11 +50,14 @@ def take_reference(source: Pretrained, dtype: torch.dtype) -> Reference:
         text = source.tokenizer.encode(TEXTS[0])[: context // 2]
         tokens[0, : len(text)] = torch.tensor(text)
     positions = torch.linspace(context - 1, 0, min(POSITIONS, context)).long()
-    logits, rounding = _logits_and_their_noise(build_model(source), tokens, positions, dtype)
+    model = build_model(source)
+    is_cached = takes_a_cache(model)
+    logits, rounding = _logits_and_their_noise(model, tokens, positions, dtype)
+    del model
     return_freed_memory()
     if not logits.isfinite().all():
         raise InputError("The checkpoint's logits are not finite. Export an earlier checkpoint.")
-    return Reference(tokens, positions, logits, max(TOLERANCE, ROUNDING_MARGIN * rounding))
+    return Reference(tokens, positions, logits, max(TOLERANCE, ROUNDING_MARGIN * rounding), is_cached)
 
 
 @torch.no_grad()

@@ -61,8 +61,10 @@ def _write(source: Pretrained, folder: Path, options: Options) -> str:
             **stock.settings(held.config),
         }
     else:
-        settings = own_code.settings(held.config)
-        (folder / f"{own_code.MODULE}.py").write_text(own_code.modelling_code(), encoding="utf-8")
+        settings = own_code.settings(held.config, reference.takes_a_cache)
+        own_code.write(held.config, folder)
+        if not reference.takes_a_cache:
+            generation_config["use_cache"] = False
     settings |= {
         "vocab_size": held.vocab_size,
         "tie_word_embeddings": held.config.tie_embeddings,

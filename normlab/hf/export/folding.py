@@ -18,6 +18,8 @@ _READS_THE_STREAM = ("query", "key", "value", "gate", "up", "head")
 
 def choose_class(config: ModelConfig) -> tuple[StockClass | None, str]:
     """The stock class that holds the model exactly, if one does, and the reason."""
+    if config.plugin_digests:
+        return None, "no stock class has a plug-in's norm or block"
     plain = plain_config(config)
     if plain is None:
         return None, f"no stock class has the block of {config.placement}"
@@ -32,7 +34,7 @@ def choose_class(config: ModelConfig) -> tuple[StockClass | None, str]:
 def plain_config(config: ModelConfig) -> ModelConfig | None:
     blocks = {replace(_folded(layout), final_norm=config.layout.final_norm) for layout in config.block_layouts}
     placement = next((name for name in _PLAIN_PLACEMENTS if blocks == {PLACEMENTS[name]}), None)
-    if placement is None:
+    if placement is None or config.plugin_digests:
         return None
     # With learned positions the norm sees a sum, so it cannot go into the table of embeddings.
     keeps_norm = config.has_embed_norm and config.position == "learned"

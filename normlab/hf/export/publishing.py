@@ -92,7 +92,7 @@ def publish(draft: Path, out: Path) -> None:
     output.claim(*names)
     (out / CONFIG_FILE).unlink(missing_ok=True)
     sync(out)
-    for pattern in CONTENTS.others:
+    for pattern in (*CONTENTS.others, "plugins/*.py"):
         output.remove(pattern, keep=names)
     for name in names:
         if name != CONFIG_FILE:

@@ -28,7 +28,8 @@ def decoder_config(settings: dict[str, Any]) -> Any:
         return Placement(**fields | scales)
 
     config = SimpleNamespace(**settings)
-    config.layout, config.block_layouts = row(config.layout), list(map(row, config.block_layouts))
+    config.layout = row(config.layout)
+    config.block_layouts = list(map(row, config.block_layouts))
     config.rope_scaling = config.rope_scaling and SimpleNamespace(**config.rope_scaling)
     return config
 
@@ -64,11 +65,14 @@ class NormlabForCausalLM(PreTrainedModel, GenerationMixin):
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         cache = past_key_values if cache is None else cache
+        if not self.config.normlab["takes_a_cache"] and (use_cache or cache is not None):
+            raise ValueError("This model's plug-in looks at earlier tokens by itself. Pass use_cache=False.")
         if cache is None and use_cache:
             cache = DynamicCache()
         past = 0 if cache is None else cache.get_seq_length()
         keys = torch.arange(past + input_ids.size(1), device=input_ids.device)
-        queries, mask = keys[past:], None
+        queries = keys[past:]
+        mask = None
         if past or attention_mask is not None:
             is_text = torch.ones_like(keys)[None] if attention_mask is None else attention_mask
             # Padding sees itself, or its softmax would be over nothing.

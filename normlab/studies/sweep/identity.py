@@ -13,6 +13,7 @@ from normlab.configs.schema import ModelConfig, RunConfig
 # A key that is in none of these lists counts as changing the result, so a new one is safe by default.
 _RECORDING = (
     "out_dir",
+    "plugins",  # where the code lies; the digests say what it is
     "monitor.",
     "checkpoint.",
     "train.eval_every",
@@ -81,6 +82,15 @@ def result_settings(config: RunConfig) -> Json:
     if not is_built_in(model):
         settings["model.custom_placements"] = placement_definition(model)
     return settings
+
+
+def idle_digest_keys(configs: list[RunConfig]) -> list[str]:
+    """The plug-ins' digests that say no more than the names do, since each name stands for one code in these runs."""
+    versions = {
+        "model.norm_sha256": {(config.model.norm, config.model.norm_sha256) for config in configs},
+        "optim.plugin_sha256": {(config.optim.name, config.optim.plugin_sha256) for config in configs},
+    }
+    return [key for key, pairs in versions.items() if len(pairs) == len({name for name, _ in pairs})]
 
 
 def placement_definition(model: ModelConfig) -> Json:

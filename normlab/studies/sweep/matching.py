@@ -104,10 +104,19 @@ def match_runs(study: Study, out: Path) -> Matching:
         if not (run and run.is_done):
             RunFolder(Path(config.out_dir)).output.check()
             preflight(config, study.ranks, lambda *_, corpus=corpus: corpus)
+            _check_optimizer(config, study.ranks)
         matching.configs.append(config)
 
     _explain_new_runs(new_runs, [run for runs in unmatched.values() for run in runs])
     return matching
+
+
+def _check_optimizer(config: RunConfig, ranks: int) -> None:
+    """Each run would refuse a plug-in's optimizer that its ZeRO stage cannot have. This does so before any starts."""
+    if config.optim.plugin_sha256:
+        from normlab.training.optim.trial import fitted_to_optimizer  # imports torch
+
+        fitted_to_optimizer(config, ranks)
 
 
 def _stored_runs(out: Path, damaged: dict[Path, str]) -> list[StoredRun]:

@@ -1,0 +1,213 @@
+"""A plug-in's optimizer on this rank's shards, with all of its state in the checkpoints."""
+
+import inspect
+import json
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from normlab.common.errors import InputError
+from normlab.common.storage import Json
+from normlab.configs.plugin_settings import settings_taken_by
+from normlab.configs.registry import find_part
+from normlab.configs.schema import OptimConfig, RunConfig
+from normlab.model.init import derive_seed
+from normlab.training.optim.optimizers import ShardOptimizer
+from normlab.training.optim.saved_state import StateDecoder, StateEncoder, Unsavable
+from normlab.training.zero.shards import Shard
+
+INDEX = "plugin.index"  # the tensor that holds the state's JSON
+_SET_EACH_STEP = ("params", "lr")
+_OF_EVERY_OPTIMIZER = ("state", "param_groups", "defaults")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a trial has found out about an optimizer."""
+
+    is_element_wise: bool
+    moments: tuple[str, ...] = ()  # its state with a number for each weight
+
+
+@dataclass(frozen=True)
+class StatePart:
+    """One rank's share of the state that is not sharded."""
+
+    parameters: Json  # by name: its state, the types of its moments, and what has changed in its group
+    attributes: Json
+    tensors: dict[str, Tensor]
+
+
+def optimizer_class(config: OptimConfig) -> Any:
+    return find_part("optimizer", config.name, str(config.plugin_sha256))
+
+
+class PluginOptimizer(ShardOptimizer):
+    def __init__(self, config: RunConfig, shards: list[Shard], traits: Traits, ranks: int = 1) -> None:
+        """An element-wise optimizer's moments are saved like Adam's. All other state is saved whole, by name.
+
+        `ranks` is the number that share the parameters.
+        """
+        super().__init__(config, shards)
+        self.moments = traits.moments if traits.is_element_wise else ()
+        self.ranks = ranks
+        self.device = self.shards[0].master.device if self.shards else torch.device("cpu")
+        # Settings that it never changes are not saved, so that train.start_from can go on with others.
+        self._fresh_groups = [self._spellings(group) for group in self.torch_optimizer.param_groups]
+        self._fresh_attributes = self._spellings(self._attributes())
+
+    def build(self, groups: list[Json]) -> torch.optim.Optimizer:
+        optim = self.config.optim
+        kind = optimizer_class(optim)
+        values = {"betas": optim.betas, "eps": optim.eps, "weight_decay": optim.decay, "momentum": optim.momentum}
+        options = {key: values[key] for key in settings_taken_by(kind)}
+        if "lr" in inspect.signature(kind).parameters:
+            options["lr"] = optim.lr
+        decaying = {id(self.views[shard.name]) for shard in self.shards if shard.parameter.decays}
+        for group in groups:
+            if "eps" not in options:
+                group.pop("eps", None)
+            if "weight_decay" not in options and group["params"] and id(group["params"][0]) in decaying:
+                del group["weight_decay"]
+            for view in group["params"]:
+                view.requires_grad_()  # many optimizers pass over a tensor without it
+        with torch.no_grad():
+            return kind([{**group, "lr": optim.lr * group["lr_scale"]} for group in groups], **options)
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        optimizer = self.torch_optimizer
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+        for shard in self.shards:
+            view = self.views[shard.name]
+            view.grad = shard.grad().view_as(view).clone()  # it may keep this, and ZeRO reuses its own
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):  # any random draws are the same on every rank, and after resuming
+            seed = derive_seed(self.config.train.seed, "optimizer", self.updates)
+            torch.default_generator.manual_seed(seed)
+            if gpus:
+                torch.cuda.manual_seed(seed)
+            if self.shards:
+                optimizer.step()
+        for shard in self.shards:
+            view = self.views[shard.name]
+            view.grad = None
+            weights = shard.within(shard.master).view_as(view)
+            if view.data_ptr() != weights.data_ptr():  # it has assigned to `.data`
+                view.data = weights.copy_(view)
+        self.updates += 1
+
+    def moment_names(self, shard: Shard) -> tuple[str, ...]:
+        return self.moments
+
+    def moment(self, shard: Shard, name: str) -> Tensor:
+        """Zeros stand in for one that the optimizer has not made, and are not put into its state."""
+        view = self.views[shard.name]
+        moment = self.torch_optimizer.state.get(view, {}).get(name)
+        return torch.zeros(shard.size, device=view.device) if moment is None else moment.detach().reshape(-1)
+
+    def other_state(self) -> dict[str, Tensor]:
+        parts: list[Any] = [self.state_part()]
+        if self.ranks > 1:
+            own = parts[0]
+            parts = [None] * self.ranks
+            dist.all_gather_object(parts, own)
+        return joined(parts)
+
+    def state_part(self) -> StatePart:
+        """Of the parameters whose first element this rank holds."""
+        optimizer = self.torch_optimizer
+        own = [shard for shard in self.shards if shard.start == 0]
+        encoder = StateEncoder(self.views, prefix=f"plugin.{own[0].name if own else ''}.")
+        group_of = {}
+        try:
+            for group, fresh in zip(optimizer.param_groups, self._fresh_groups, strict=True):
+                changed = {key: encoder.encode(group[key]) for key in self._changed(group, fresh)}
+                group_of |= {id(view): changed for view in group["params"]}
+            parameters = {
+                shard.name: self._parameter_state(shard, encoder) | {"group": group_of[id(self.views[shard.name])]}
+                for shard in own
+            }
+            attributes = self._attributes()
+            changed = {
+                key: encoder.encode(attributes[key]) for key in self._changed(attributes, self._fresh_attributes)
+            }
+        except Unsavable as error:
+            raise InputError(
+                f"The state of the optimizer {self.config.optim.name} holds {error}, which a checkpoint cannot. "
+                "Keep its state in numbers, tensors, lists and dicts."
+            ) from None
+        return StatePart(parameters, changed, encoder.tensors)
+
+    def load_other_state(self, tensors: dict[str, Tensor]) -> None:
+        optimizer = self.torch_optimizer
+        index = json.loads(tensors[INDEX].numpy().tobytes())
+        decoder = StateDecoder(self.views, tensors, self.device)
+        group_of = {id(view): group for group in optimizer.param_groups for view in group["params"]}
+        for name, view in self.views.items():
+            stored = index["parameters"][name]
+            state = decoder.decode(stored["state"])
+            for key, dtype in stored["moments"].items():
+                state[key] = torch.zeros_like(view, dtype=getattr(torch, dtype))
+            optimizer.state.pop(view, None)
+            if state:
+                optimizer.state[view] = state
+            group = group_of[id(view)]
+            group.update({key: decoder.decode(value, group.get(key)) for key, value in stored["group"].items()})
+        for key, value in index["attributes"].items():
+            if key.startswith("state."):
+                optimizer.state[key.removeprefix("state.")] = decoder.decode(value)
+            elif key.startswith("defaults."):
+                optimizer.defaults[key.removeprefix("defaults.")] = decoder.decode(value)
+            else:
+                setattr(optimizer, key, decoder.decode(value, getattr(optimizer, key, None)))
+
+    def _parameter_state(self, shard: Shard, encoder: StateEncoder) -> Json:
+        view = self.views[shard.name]
+        state = dict(self.torch_optimizer.state.get(view, {}))
+        moments = {key: state.pop(key) for key in self.moments if state.get(key) is not None}
+        is_cut = shard.size < math.prod(shard.shape)
+        for key, value in state.items():
+            if is_cut and shard.size > 1 and isinstance(value, Tensor) and value.shape == view.shape:
+                raise InputError(
+                    f"The optimizer {self.config.optim.name} has made its state {key} only late in the run, so its "
+                    "shards cannot be saved. Make it in the first step."
+                )
+        types = {key: str(moment.dtype).removeprefix("torch.") for key, moment in moments.items()}
+        return {"state": encoder.encode(state), "moments": types}
+
+    def _attributes(self) -> Json:
+        """What it keeps for itself, not for a parameter or a group."""
+        optimizer = self.torch_optimizer
+        attributes = {key: value for key, value in vars(optimizer).items() if key not in _OF_EVERY_OPTIMIZER}
+        attributes |= {f"defaults.{key}": value for key, value in getattr(optimizer, "defaults", {}).items()}
+        return attributes | {f"state.{key}": value for key, value in optimizer.state.items() if isinstance(key, str)}
+
+    def _spellings(self, values: Json) -> dict[str, str | None]:
+        """Of the values that can be saved, for comparing. None for one with a tensor, which may change in place."""
+        spellings = {}
+        for key, value in values.items():
+            encoder = StateEncoder(self.views)
+            with suppress(Unsavable):  # such as a hook or a function; the trial finds any that matters
+                encoded = encoder.encode(value)
+                spellings[key] = None if encoder.tensors else json.dumps(encoded)
+        return spellings
+
+    def _changed(self, values: Json, fresh: dict[str, str | None]) -> list[str]:
+        now = self._spellings({key: value for key, value in values.items() if key not in _SET_EACH_STEP})
+        return [key for key, spelling in now.items() if spelling is None or spelling != fresh.get(key)]
+
+
+def joined(parts: list[StatePart]) -> dict[str, Tensor]:
+    """The ranks' parts as the tensors of one file."""
+    parts = [part for part in parts if part.parameters]
+    parameters = {name: entry for part in parts for name, entry in part.parameters.items()}
+    index = json.dumps({"parameters": parameters, "attributes": parts[0].attributes}).encode()
+    tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}
+    return tensors | {INDEX: torch.frombuffer(bytearray(index), dtype=torch.uint8)}
