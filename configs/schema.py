@@ -344,7 +344,7 @@ class TrainConfig(Section):
     zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], _Number] = "auto"
     """What ZeRO shards: 1 the optimizer, 2 also the gradients, 3 also the weights."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The type of the matrix products. Weights, accumulation, norms and RoPE stay in fp32."""
+    """The type of the matrix products. Master weights, accumulation, norms and RoPE stay in fp32."""
     exchange_precision: Literal["fp32", "bf16"] = "fp32"
     """The type in which ranks exchange gradients. `bf16` halves that traffic."""
     loss_scale: Annotated[float, _Number, Field(ge=1, le=2**64)] = 65536.0
@@ -354,7 +354,7 @@ class TrainConfig(Section):
     flash_attn: Literal["auto"] | bool = "auto"
     """Use the flash-attn package in place of SDPA. auto: on a GPU in 16 bits, where it is installed."""
     compile: Literal["auto"] | bool = "auto"
-    """`torch.compile` on each block."""
+    """`torch.compile` on each block. auto: on a GPU, and on a CPU in runs long enough to repay it."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
     threads: Literal["auto"] | Annotated[int, _Number, Field(gt=0, le=1024)] = "auto"

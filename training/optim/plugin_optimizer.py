@@ -113,18 +113,18 @@ class PluginOptimizer(ShardOptimizer):
         return torch.zeros(shard.size, device=view.device) if moment is None else moment.detach().reshape(-1)
 
     def other_state(self) -> dict[str, Tensor]:
-        parts: list[Any] = [self.state_part()]
+        parts: list[Any] = [self.state_part(dist.get_rank() if self.ranks > 1 else 0)]
         if self.ranks > 1:
             own = parts[0]
             parts = [None] * self.ranks
             dist.all_gather_object(parts, own)
         return joined(parts)
 
-    def state_part(self) -> StatePart:
+    def state_part(self, rank: int) -> StatePart:
         """Of the parameters whose first element this rank holds."""
         optimizer = self.torch_optimizer
         own = [shard for shard in self.shards if shard.start == 0]
-        encoder = StateEncoder(self.views, prefix=f"plugin.{own[0].name if own else ''}.")
+        encoder = StateEncoder(self.views, prefix=f"plugin.{rank}.")
         group_of = {}
         try:
             for group, fresh in zip(optimizer.param_groups, self._fresh_groups, strict=True):

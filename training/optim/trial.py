@@ -144,7 +144,7 @@ class _Trial:
     def resumed(self, ranks: int) -> "_Trial":
         """As a checkpoint and its restoring would."""
         weights = {name: tensor.clone() for name, tensor in self.weights.items()}
-        other_state = joined([optimizer.state_part() for optimizer in self.optimizers])
+        other_state = joined([optimizer.state_part(rank) for rank, optimizer in enumerate(self.optimizers)])
         restored = _Trial(self.config, self.traits, self.device, ranks, weights)
         for optimizer in restored.optimizers:
             optimizer.updates = self.optimizers[0].updates
