@@ -1,5 +1,7 @@
 """The monitor in normlab's own loop: which steps it looks at, and how it sees a sharded model."""
 
+import logging
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -7,12 +9,17 @@ import numpy as np
 import torch
 
 from normlab.configs.schema import RunConfig
-from normlab.diagnostics.activations import Monitor
-from normlab.diagnostics.parameter_measures import ParameterMeasures
+from normlab.diagnostics.activations import DecoderActivations
+from normlab.diagnostics.alarms import Schedule
+from normlab.diagnostics.parameter_measures import BlockParameters
 from normlab.model.init import derive_seed
 from normlab.runs.records import MetricsRow
 from normlab.training.loader import Batch
 from normlab.training.state import TrainState
+
+log = logging.getLogger(__name__)
+
+REPLAYED_TOKENS = 16_384  # on each rank
 
 
 def seed_dropout(config: RunConfig, step: int, rank: int) -> None:
@@ -26,18 +33,16 @@ class StepMonitor:
         self.state = state
         self.engine = state.engine
         self.config = state.engine.config
-        self.activations = Monitor(self.engine.model, self.engine.group)
-        shapes = {shard.name: shard.shape for shard in self.engine.shards}
-        self.parameters = ParameterMeasures(shapes, self.config.model.n_layer)
+        self.schedule = Schedule(self.config.monitor.every, self.config.monitor.first_steps)
+        self.activations = DecoderActivations(self.engine.model, self.engine.group)
+        infos = [shard.parameter for shard in self.engine.shards]
+        self.parameters = BlockParameters.by_role(infos, self.config.model.n_layer)
         self._watched_step = 0
+        if self.schedule.every and "matrices" not in self.parameters.kinds:
+            log.warning("The blocks declare no parameter as a matrix, so the monitor logs no update_ratio.")
 
     def is_due(self, step: int) -> bool:
-        """A collapse can be over in ten steps, so the start and the steps after an alarm are all looked at."""
-        monitor = self.config.monitor
-        if not monitor.every:
-            return False
-        follows_an_alarm = step - self.state.step_filter.last_alarm <= monitor.first_steps  # the start counts as one
-        return follows_an_alarm or step % monitor.every == 0 or step == self.config.train.steps
+        return self.schedule.is_due(step, self.state.step_filter.last_alarm, step == self.config.train.steps)
 
     def watching(self, step: int, first_row: int) -> AbstractContextManager:
         """Around the forward pass of a micro-batch."""
@@ -68,6 +73,14 @@ class StepMonitor:
         seed_dropout(self.config, step, self.engine.group.rank)
         with self.engine.inference(eager=True):
             self.engine.model.train()
-            for first_row, micro_batch in batch.micro_batches.items():
+            for first_row, micro_batch in self._micro_batches_to_replay(step, batch):
                 with self.activations.watching(first_row):
                     self.engine.summed_loss(micro_batch)
+
+    def _micro_batches_to_replay(self, step: int, batch: Batch) -> list[tuple[int, torch.Tensor]]:
+        """All of them at the start and around an alarm. A routine look at a large batch takes a sample."""
+        micro_batches = list(batch.micro_batches.items())
+        if self.schedule.follows_an_alarm(step, self.state.step_filter.last_alarm):
+            return micro_batches
+        tokens_each = self.engine.micro_batch_size * self.config.model.seq_len
+        return micro_batches[: math.ceil(REPLAYED_TOKENS / tokens_each)]

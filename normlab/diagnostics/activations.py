@@ -1,33 +1,51 @@
-"""Per-block measures of the activations, taken by hooks that exist only on monitored steps and change no result."""
+"""The activations of normlab's own decoder: the stream measures, and those inside its blocks."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from normlab.common.storage import Json
-from normlab.model.decoder import Decoder
-
-if TYPE_CHECKING:
-    from normlab.training.group import Group
+from normlab.diagnostics.ranks import Ranks
+from normlab.diagnostics.stream_measures import (
+    STREAM_MAXIMA,
+    BlockTotals,
+    stream_measures,
+    stream_sum_names,
+    stream_totals,
+)
+from normlab.model.decoder import Block, Decoder
 
 FULL_ATTENTION_CONTEXT = 256  # at n times this context, attention is measured on every n-th row of the global batch
 LOGITS_AT_ONCE = 1 << 22
-_MAXIMA = ("residual_max", "attention_logit_max")
+_SUBLAYERS = ("attention", "mlp")
+_INNER_SUMS = (
+    *("entropy", "attention_rows"),
+    *(f"{name}_{part}" for name in _SUBLAYERS for part in ("input", "update", "sum")),
+)
+
+Measure = Callable[[tuple[Any, ...], Tensor], dict[str, Tensor]]  # of a module's inputs and output
 
 
-class Monitor:
-    def __init__(self, model: Decoder, group: "Group") -> None:
-        self.model, self.group = model, group
+class DecoderActivations:
+    """Its hooks exist only on monitored steps, and change no result."""
+
+    def __init__(self, model: Decoder, group: Ranks) -> None:
+        self.model = model
+        self.group = group
         self.row_stride = math.ceil(model.config.seq_len / FULL_ATTENTION_CONTEXT)
-        self._seen: dict[str, list[Tensor]] = defaultdict(list)  # a number per forward pass and block, on the device
+        self._sees_inside = all(type(block) is Block for block in model.blocks)  # a plug-in's may do anything there
+        self._totals = BlockTotals(len(model.blocks))
+        self._sums = stream_sum_names()
+        self._maxima = list(STREAM_MAXIMA)
+        if self._sees_inside:
+            self._sums += _INNER_SUMS
+            self._maxima.append("attention_logit_max")
 
     @contextmanager
     def watching(self, first_row: int) -> Iterator[None]:
@@ -35,74 +53,63 @@ class Monitor:
 
         Not around the backward pass, where activation checkpointing runs the blocks again.
         """
-        block: Any
         with ExitStack() as hooks:
-
-            def watch(module: Any, look: Any) -> None:
-                hooks.enter_context(module.register_forward_hook(partial(self._note, look)))
-
-            for block in self.model.blocks:
-                watch(block, _stream)
-                watch(block.attention.branch.mix, partial(_attention, -first_row % self.row_stride, self.row_stride))
-                for name in ("attention", "mlp"):
-                    sublayer = getattr(block, name)
-                    watch(sublayer, lambda inputs, _, name=name: {f"{name}_input": _mean_square(inputs[0])})
-                    watch(sublayer.dropout, lambda _, update, name=name: {f"{name}_update": _mean_square(update)})
-                    watch(sublayer.sum_norm, lambda inputs, _, name=name: {f"{name}_sum": _mean_square(inputs[0])})
+            for index, block in enumerate(self.model.blocks):
+                for module, measure in self._measures(block, first_row):
+                    hooks.enter_context(module.register_forward_hook(partial(self._note, index, measure)))
             yield
 
+    def _measures(self, block: Any, first_row: int) -> Iterator[tuple[nn.Module, Measure]]:
+        yield block, lambda inputs, output: stream_totals(inputs[0], output)
+        if not self._sees_inside:
+            return
+        yield block.attention.branch.mix, partial(_attention, -first_row % self.row_stride, self.row_stride)
+        for name in _SUBLAYERS:
+            sublayer = getattr(block, name)
+            yield sublayer, partial(_input_mean_square, f"{name}_input")
+            yield sublayer.dropout, partial(_output_mean_square, f"{name}_update")
+            yield sublayer.sum_norm, partial(_input_mean_square, f"{name}_sum")
+
     @torch.no_grad()
-    def _note(self, look: Any, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def _note(self, index: int, measure: Measure, module: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> None:
         with torch.autocast(output.device.type, enabled=False):
-            for name, value in look(inputs, output).items():
-                self._seen[name].append(value)
+            self._totals.add(index, measure(inputs, output))
 
     def read(self) -> Json:
         """The measures over the global batch. Called on every rank; it syncs with the host."""
-        seen = {name: torch.stack(values).view(-1, len(self.model.blocks)) for name, values in self._seen.items()}
-        self._seen.clear()
-        # A NaN can get lost in a reduction by maximum; infinity cannot.
-        maxima = torch.stack([seen.pop(name).nan_to_num(math.inf, math.inf, -math.inf).amax(0) for name in _MAXIMA])
-        means = torch.stack([values.double().mean(0) for values in seen.values()]) / self.group.world_size
-        mean = dict(zip(seen, self.group.sum(means).cpu().numpy(), strict=True))
-        measures = dict(zip(_MAXIMA, self.group.max(maxima).cpu().numpy(), strict=True))
+        totals = self._totals.reduce(self.group, self._sums, self._maxima)
+        if not self._sees_inside:
+            return stream_measures(totals)
+        inner = {"attention_logit_max": totals["attention_logit_max"]}
         with np.errstate(all="ignore"):
-            measures["residual_rms"] = np.sqrt(mean["residual"])
-            measures["attention_entropy"] = mean["entropy"] / mean["attention_rows"]
-            measures |= {name: mean[name] for name in ("angular_distance", "token_similarity")}
-            for name in ("attention", "mlp"):
-                measures[f"{name}_sum_rms"] = np.sqrt(mean[f"{name}_sum"])
-                measures[f"{name}_branch_ratio"] = np.sqrt(mean[f"{name}_update"] / mean[f"{name}_input"])
-        return {f"layer_{name}": values.tolist() for name, values in measures.items()}
+            inner["attention_entropy"] = totals["entropy"] / totals["attention_rows"]
+            for name in _SUBLAYERS:
+                inner[f"{name}_sum_rms"] = np.sqrt(totals[f"{name}_sum"] / totals["calls"])
+                inner[f"{name}_branch_ratio"] = np.sqrt(totals[f"{name}_update"] / totals[f"{name}_input"])
+        return stream_measures(totals) | {f"layer_{name}": values.tolist() for name, values in inner.items()}
 
 
-def _mean_square(x: Tensor) -> Tensor:
-    return x.square().mean()
+def _input_mean_square(name: str, inputs: tuple[Any, ...], output: Tensor) -> dict[str, Tensor]:
+    return {name: inputs[0].square().mean()}
 
 
-def _stream(inputs: tuple[Tensor, ...], output: Tensor) -> dict[str, Tensor]:
-    before, after = F.normalize(inputs[0], dim=-1, eps=1e-30), F.normalize(output, dim=-1, eps=1e-30)
-    time = output.size(1)
-    # The mean cosine over all pairs of positions, without forming the pairs: |Σu|² = Σ|u|² + Σ(i≠j) u_i·u_j.
-    pairs = after.sum(1).square().sum(-1) - after.square().sum((1, 2))
-    # arccos of the cosine, in a form that stays exact for small angles.
-    angles = 2 * ((before - after).norm(dim=-1) / 2).clamp(max=1).asin()
-    return {
-        "residual": _mean_square(output),
-        "residual_max": output.abs().amax(),
-        "angular_distance": angles.mean() / math.pi,
-        "token_similarity": pairs.mean() / max(time * (time - 1), 1),
-    }
+def _output_mean_square(name: str, inputs: tuple[Any, ...], output: Tensor) -> dict[str, Tensor]:
+    return {name: output.square().mean()}
 
 
 def _attention(first: int, stride: int, inputs: tuple[Any, ...], output: Tensor) -> dict[str, Tensor]:
     """Flash kernels never show the logits, so they are computed again, a few queries at a time."""
     q, k = (each[first::stride].float() for each in inputs[:2])
-    (rows, heads, time, head_dim), documents = q.shape, inputs[3].documents
-    q, k = q * head_dim**-0.5, k.repeat_interleave(heads // k.size(1), 1)
-    largest, entropy = q.new_full((), -math.inf), q.new_zeros(())
-    queries = max(LOGITS_AT_ONCE // max(rows * heads * time, 1), 1)
-    for start in range(0, time if rows else 0, queries):
+    rows, heads, time, head_dim = q.shape
+    documents = inputs[3].documents
+    largest = q.new_full((), -math.inf)
+    entropy = q.new_zeros(())
+    if not rows:
+        return {}
+    q = q * head_dim**-0.5
+    k = k.repeat_interleave(heads // k.size(1), 1)
+    queries = max(LOGITS_AT_ONCE // (rows * heads * time), 1)
+    for start in range(0, time, queries):
         end = min(start + queries, time)
         unseen = torch.ones(end - start, end, dtype=torch.bool, device=q.device).triu(start + 1)
         if documents is not None:

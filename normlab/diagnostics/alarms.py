@@ -1,4 +1,4 @@
-"""Which steps stand out from those before them."""
+"""Which steps stand out from those before them, and which steps the monitor looks at."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,22 @@ import numpy as np
 WINDOW = 128
 SIGMAS = 6.0
 MIN_HISTORY = 16
+
+
+@dataclass(frozen=True)
+class Schedule:
+    every: int  # 0: never
+    first_steps: int
+
+    def is_due(self, step: int, last_alarm: int, is_last: bool = False) -> bool:
+        """A collapse can be over in ten steps, so the start and the steps after an alarm are all looked at."""
+        if not self.every:
+            return False
+        return self.follows_an_alarm(step, last_alarm) or step % self.every == 0 or is_last
+
+    def follows_an_alarm(self, step: int, last_alarm: int) -> bool:
+        """The start counts as an alarm at step 0."""
+        return step - last_alarm <= self.first_steps
 
 
 @dataclass

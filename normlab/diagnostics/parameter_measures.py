@@ -1,38 +1,47 @@
 """Per-block measures of gradients, weights and updates, from each parameter's sum of squares."""
 
-import math
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
 from normlab.common.storage import Json
+from normlab.model.roles import ParameterInfo
+
+Members = list[tuple[int, int]]  # pairs of a block and the index of one of its parameters
 
 
-class ParameterMeasures:
-    """Every array that the methods take has one number per parameter, in the order of `shapes`."""
+class BlockParameters:
+    """Every array that the methods take has one number per parameter."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], n_layer: int) -> None:
+    def __init__(self, kinds: Mapping[str, Members], n_layer: int, sizes: Sequence[int] = ()) -> None:
+        """Only the kind "all" is needed, and only `of_weights` needs the parameters' `sizes`."""
+        self.kinds = kinds
         self.n_layer = n_layer
-        self.sizes = np.array([math.prod(shape) for shape in shapes.values()], float)
-        # For each kind of parameter, the (block, parameter) pairs that belong to it.
-        self.kinds: dict[str, list[tuple[int, int]]] = defaultdict(list)
-        for index, (name, shape) in enumerate(shapes.items()):
-            if not name.startswith("blocks."):
+        self.sizes = np.array(sizes, float)
+
+    @classmethod
+    def by_role(cls, parameters: Sequence[ParameterInfo], n_layer: int) -> Self:
+        """The role says how a parameter is measured. Its name only labels the measure."""
+        kinds: dict[str, Members] = defaultdict(list, all=[])
+        for index, parameter in enumerate(parameters):
+            if parameter.block is None:
                 continue
-            _, layer, *path = name.split(".")
-            kinds = ["all"]
-            if len(shape) > 1:
-                kinds += ["matrices", f"grad_norm_{path[-2]}"]
-            elif slot := re.fullmatch(r"(\w+)\.(?:branch\.)?(\w+)_norm\.weight", ".".join(path)):
-                kinds.append(f"gain_{slot[1]}_{slot[2]}")
-            for kind in kinds:
-                self.kinds[kind].append((int(layer), index))
+            member = (parameter.block, index)
+            kinds["all"].append(member)
+            path = parameter.name.removesuffix(".weight").split(".")[2:]  # within the block
+            if parameter.role == "matrix":
+                kinds["matrices"].append(member)
+                kinds[f"grad_norm_{path[-1] if path else 'weight'}"].append(member)
+            elif parameter.role == "gain":
+                words = [part.removesuffix("_norm") for part in path if part not in ("branch", "gain")]
+                kinds[f"gain_{'_'.join(words) or 'block'}"].append(member)
+        return cls(dict(kinds), n_layer, [parameter.size for parameter in parameters])
 
     def _by_block(self, kind: str, values: np.ndarray) -> np.ndarray:
-        layers, indices = zip(*self.kinds[kind], strict=True)
-        return np.bincount(layers, values[list(indices)], self.n_layer)
+        blocks, indices = np.array(self.kinds[kind], int).reshape(-1, 2).T
+        return np.bincount(blocks, values[indices], self.n_layer)
 
     def of_gradients(self, squares: np.ndarray) -> Json:
         names = {"grad_norm": "all"} | {kind: kind for kind in self.kinds if kind.startswith("grad_norm_")}
@@ -40,9 +49,11 @@ class ParameterMeasures:
 
     def of_weights(self, squares: np.ndarray, update_squares: np.ndarray) -> Json:
         """`squares` are from before the update."""
+        ratios = {}
         with np.errstate(all="ignore"):  # a block without some norm gets NaN for its gain
-            ratios = {"update_ratio": self._by_block("matrices", update_squares) / self._by_block("matrices", squares)}
             for kind in self.kinds:
-                if kind.startswith("gain_"):
+                if kind == "matrices":
+                    ratios["update_ratio"] = self._by_block(kind, update_squares) / self._by_block(kind, squares)
+                elif kind.startswith("gain_"):
                     ratios[kind] = self._by_block(kind, squares) / self._by_block(kind, self.sizes)
         return {f"layer_{name}": np.sqrt(values).tolist() for name, values in ratios.items()}

@@ -15,6 +15,7 @@ from normlab.runs.records import MetricsRow, Summary
 
 FORMAT_VERSION = 1  # of summary.json, and with it of config.yaml and metrics.jsonl
 SUMMARY_FILE = "summary.json"
+EXTERNAL = "external"
 # Checkpoints are known by their own index.
 CONTENTS = Contents(
     SUMMARY_FILE,
@@ -41,6 +42,10 @@ class RunFolder:
 
     def is_done(self) -> bool:
         return self.exists() and self.summary()["status"] in ("finished", "pruned")
+
+    def is_external(self) -> bool:
+        """Whether a `Monitor` wrote it, for another trainer. It then has no config, tokenizer or checkpoints."""
+        return self.exists() and self.summary().get("trainer") == EXTERNAL
 
     @property
     def output(self) -> OutputFolder:
@@ -77,7 +82,11 @@ class RunFolder:
         self.output.write_record(summary, FORMAT_VERSION)
 
     def config(self) -> RunConfig:
-        self.summary()  # refuses a newer format by its version, not by some unknown key
+        if self.summary().get("trainer") == EXTERNAL:  # it also refuses a newer format by its version
+            raise InputError(
+                f"{self.path} is a Monitor's record of another trainer, and has no config or model. "
+                "diagnose, status and compare read it; for anything else, give another folder."
+            )
         return validate(RunConfig, read_mapping(self.config_path), {"is_stored": True})
 
     def write_config(self, config: RunConfig) -> None:

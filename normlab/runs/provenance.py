@@ -6,7 +6,7 @@ import platform
 import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
-from importlib.metadata import distribution, version
+from importlib.metadata import PackageNotFoundError, distribution, version
 from pathlib import Path
 
 import psutil
@@ -29,8 +29,9 @@ def record_start(folder: RunFolder, facts: Json, after_step: int) -> None:
     starts = _earlier_starts(folder)
     start = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": after_step}
     start |= {"versions": versions(), **_commit(), "hardware": hardware(facts["device"])}
+    facts_kept = {key: facts[key] for key in _FACTS if key in facts}
     folder.output.claim(FILE)
-    write_json(folder.path / FILE, {"starts": [*starts, start | {key: facts[key] for key in _FACTS}]}, FORMAT_VERSION)
+    write_json(folder.path / FILE, {"starts": [*starts, start | facts_kept]}, FORMAT_VERSION)
 
 
 def _earlier_starts(folder: RunFolder) -> list[Json]:
@@ -45,7 +46,15 @@ def _earlier_starts(folder: RunFolder) -> list[Json]:
 
 
 def versions() -> Json:
-    return {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
+    return {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
+
+
+def _version(package: str) -> str | None:
+    """A `Monitor` also runs where only some of normlab's dependencies are installed."""
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
 
 
 def hardware(device: str) -> Json:

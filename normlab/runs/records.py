@@ -52,6 +52,11 @@ class Summary(StoredRecord):
     data_sha256: str | None
     tokenizer_sha256: str | None
     lineage: list[Json] | None
+    # Only in a Monitor's folder:
+    trainer: Literal["external"] | None
+    model: str | None  # its class
+    n_layer: int | None
+    blocks: list[str] | None
 
 
 class MetricsRow(StoredRecord):
@@ -68,6 +73,9 @@ class MetricsRow(StoredRecord):
     skipped: Literal["non_finite", "loss_scale", "spike"] | None
     val_loss: float | None
     sample: str | None
+    # Only in a Monitor's folder:
+    alarm: Literal["non_finite", "spike"] | None
+    alarm_grad_norms: list[float | None] | None  # by block
 
     @property
     def layers(self) -> dict[str, list[float | None]]:

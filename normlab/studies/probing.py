@@ -1,20 +1,19 @@
-"""A model's layers on one batch, without training it: the monitor on plain PyTorch."""
+"""The probe on a run's own loss, and the fits and plots of its rows."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from normlab.common.plotting import legend, panel, plain_log_ticks, style
+from normlab.common.plotting import legend, panel, placement_style, plain_log_ticks, style
 from normlab.common.storage import Json
-from normlab.diagnostics.activations import Monitor
-from normlab.diagnostics.parameter_measures import ParameterMeasures
+from normlab.configs.placements import PLACEMENTS
+from normlab.diagnostics.probe import gradient_measures as gradient_measures
+from normlab.diagnostics.probe import probe
 from normlab.model.decoder import Decoder
 from normlab.studies.report.arms import grouped
-from normlab.training.group import Group
 from normlab.training.objective import Objective
 
 MEASURES = {"grad_norm": "gradient norm", "residual_rms": "residual RMS"}
@@ -24,25 +23,9 @@ def measure_layers(
     model: Decoder, rows: Tensor, micro_batch_size: int | None = None, end_id: int | None = None
 ) -> Json:
     """What step 1 of a run on these rows would log, in fp32 and without dropout."""
-    device = model.embed.weight.device
     objective = Objective(model, end_id=end_id).eval()
-    monitor = Monitor(model, Group(0, 1, device))
-    loss = 0.0
-    size = micro_batch_size or len(rows)
-    for index, micro_batch in enumerate(rows.split(size)):
-        with monitor.watching(index * size):
-            part = objective(micro_batch)[1] / rows[:, 1:].numel()
-        part.backward()
-        loss += part.item()
-    return {"loss": loss, **gradient_measures(model, model.config.n_layer), **monitor.read()}
-
-
-def gradient_measures(model: torch.nn.Module, n_layer: int) -> Json:
-    """Of a model whose `blocks` have their gradients, which this clears."""
-    named = dict(model.named_parameters())
-    squares = [0.0 if p.grad is None else p.grad.double().square().sum().item() for p in named.values()]
-    model.zero_grad()
-    return ParameterMeasures({n: tuple(p.shape) for n, p in named.items()}, n_layer).of_gradients(np.array(squares))
+    tokens = rows[:, 1:].numel()
+    return probe(model, rows.split(micro_batch_size or len(rows)), lambda part: objective(part)[1] / tokens)
 
 
 def growth_exponent(by_layer: Sequence[float]) -> float:
@@ -79,7 +62,7 @@ def by_block(rows: list[Json], measure: str, title: str) -> Figure:
         for group in grouped(rows, lambda row: row["placement"])
     }
     lines = {name: (range(values.shape[1]), values) for name, values in series.items()}
-    return line_chart(title, "block", MEASURES[measure], lines)
+    return line_chart(title, "block", MEASURES[measure], lines, are_placements=True)
 
 
 def by_depth(rows: list[Json], measure: str, title: str, layer: int = -1, label: str | None = None) -> Figure:
@@ -88,17 +71,21 @@ def by_depth(rows: list[Json], measure: str, title: str, layer: int = -1, label:
         depths = grouped(group, lambda row: row["n_layer"])
         values = [[row[f"layer_{measure}"][layer] for row in seeds] for seeds in depths]
         lines[group[0]["placement"]] = ([seeds[0]["n_layer"] for seeds in depths], np.array(values).T)
-    return line_chart(title, "blocks", label or f"{MEASURES[measure]} of the last block", lines)
+    return line_chart(title, "blocks", label or f"{MEASURES[measure]} of the last block", lines, are_placements=True)
 
 
-def line_chart(title: str, xlabel: str, ylabel: str, lines: Json, log: bool = True) -> Figure:
+def line_chart(
+    title: str, xlabel: str, ylabel: str, lines: Json, log: bool = True, *, are_placements: bool = False
+) -> Figure:
     """`lines` maps a name to its x and its values as (seed, x). The band spans the seeds."""
     figure, axes = panel(title, xlabel=xlabel, ylabel=ylabel)
     drawn = []
-    for index, (x, values) in enumerate(lines.values()):
+    are_placements = are_placements or lines.keys() <= PLACEMENTS.keys()
+    for index, (name, (x, values)) in enumerate(lines.items()):
+        look = placement_style(name) if are_placements else style(index)
         values = np.where(values > 0, values, np.nan) if log else values
-        drawn += axes.plot(x, values.mean(0), markevery=max(len(x) // 12, 1), **style(index))
-        axes.fill_between(x, values.min(0), values.max(0), color=style(index)["color"], alpha=0.2, linewidth=0)
+        drawn += axes.plot(x, values.mean(0), markevery=max(len(x) // 12, 1), **look)
+        axes.fill_between(x, values.min(0), values.max(0), color=look["color"], alpha=0.2, linewidth=0)
     axes.locator_params(axis="x", integer=True)
     if log and any((values > 0).any() for _, values in lines.values()):
         axes.set_yscale("log")

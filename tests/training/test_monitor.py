@@ -90,7 +90,7 @@ class Largest(TorchDispatchMode):
 def test_memory_does_not_grow_with_the_square_of_the_context(monkeypatch):
     def watch(context):
         model = initialise(Decoder(ModelConfig(n_layer=1, n_head=2, d_model=8, seq_len=context), 9), 0)
-        watcher = monitor.Monitor(model, Group(0, 1, torch.device("cpu")))
+        watcher = monitor.DecoderActivations(model, Group(0, 1, torch.device("cpu")))
         with torch.no_grad(), Largest() as largest, watcher.watching(0):
             model(torch.arange(context)[None] % 9)
         return largest.elements, watcher.read()

@@ -1,0 +1,143 @@
+"""The gradient of someone else's model as sums of squares: on one device, under DDP, or sharded as DTensors."""
+
+import math
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normlab.common.errors import InputError
+from normlab.diagnostics import torch_state
+from normlab.diagnostics.blocks import Blocks
+from normlab.diagnostics.parameter_measures import BlockParameters
+from normlab.diagnostics.ranks import World
+
+LARGE_TENSOR = 1 << 16  # elements
+
+
+@dataclass(frozen=True)
+class LocalGradients:
+    """What one rank knows of a step's gradient. Nothing in it has been read by the host."""
+
+    squares: Tensor  # for each parameter, without the loss scale. Summed over the ranks, it is the whole
+    loss_scale: Tensor | float
+
+
+class ModelGradients:
+    def __init__(self, blocks: Blocks) -> None:
+        self.blocks = blocks
+        self._first_step: tuple[Any, int, Tensor] | None = None
+        self._steps_read = 0
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Moving or sharding a model replaces its parameters, so they are listed again on each monitored step."""
+        self.parameters = list(self.blocks.model.parameters())
+        if not self.parameters:
+            raise InputError("The model has no parameters, so it has no gradient to monitor.")
+        self.world = World.around(self.parameters[0].device)
+        index_of = {parameter: index for index, parameter in enumerate(self.parameters)}
+        members = [
+            (number, index_of[parameter])
+            for number, block in enumerate(self.blocks.modules)
+            for parameter in block.parameters()
+        ]
+        self.by_block = BlockParameters({"all": members}, len(self.blocks.modules))
+        copies = [self._copies(parameter) for parameter in self.parameters]
+        self._copy_counts = torch.tensor(copies, dtype=torch.float64, device=self.world.device)
+
+    def count_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters)
+
+    def is_sharded(self) -> bool:
+        return any(hasattr(module, "unshard") for module in self.blocks.model.modules())
+
+    def _copies(self, parameter: Any) -> int:
+        """How many ranks hold each element of its gradient."""
+        if hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping"):
+            raise InputError("DeepSpeed holds this model's gradients. Give the monitor the engine, not its module.")
+        if torch_state.is_flattened_by_fsdp1(parameter):
+            raise InputError("The monitor cannot read FSDP1's flat gradients. Use FSDP2 (fully_shard).")
+        if not hasattr(parameter, "placements"):
+            return self.world.world_size
+        mesh = parameter.device_mesh
+        if mesh.size() != self.world.world_size:
+            raise InputError(
+                f"A parameter lies on {mesh.size()} of {self.world.world_size} ranks, as in a pipeline. "
+                "The monitor needs every rank to train the whole model."
+            )
+        return math.prod(mesh.size(axis) for axis, each in enumerate(parameter.placements) if each.is_replicate())
+
+    def read(self, scaler: Any = None) -> LocalGradients:
+        """After the step's last backward pass."""
+        gradients = [parameter.grad for parameter in self.parameters]
+        if all(gradient is None for gradient in gradients):
+            raise InputError("The model has no gradients. Call log after the last backward pass, before zero_grad.")
+        self._refuse_micro_batches(gradients)
+        scale = 1.0 if scaler is None else torch_state.loss_scale(scaler)
+        is_scaled = scaler is not None and not torch_state.has_unscaled(scaler)
+        return self._summed(gradients, scale, is_scaled)
+
+    def _summed(self, gradients: list[Any], scale: Tensor | float, is_scaled: bool = True) -> LocalGradients:
+        squares = _squares(gradients, self.world.device) / self._copy_counts
+        if isinstance(scale, Tensor):
+            scale = scale.to(self.world.device).reshape(()).double()  # a copy, since the scaler changes its own
+        return LocalGradients(squares / scale**2 if is_scaled else squares, scale)
+
+    def _refuse_micro_batches(self, gradients: list[Any]) -> None:
+        """If the first step neither changed the weights nor dropped its gradient, it was only a micro-batch."""
+        self._steps_read += 1
+        if self._steps_read > 2:
+            return
+        index = next(index for index, gradient in enumerate(gradients) if gradient is not None)
+        parameter = self.parameters[index]
+        weights = _local(parameter.detach()).flatten()[:LARGE_TENSOR]
+        if self._first_step:
+            gradient, version, earlier_weights = self._first_step
+            is_unchanged = version == torch_state.version(parameter) and torch.equal(weights, earlier_weights)
+            if gradient() is gradients[index] and is_unchanged:
+                raise InputError("log was called twice in one optimizer step. Call it once, after the last backward.")
+        elif all(_local(each).isfinite().all() for each in gradients if each is not None):  # else it may be skipped
+            self._first_step = weakref.ref(gradients[index]), torch_state.version(parameter), weights.clone()
+
+    def check_copies(self, local: LocalGradients) -> None:
+        """Refuses gradients that should be the same on every rank, and are not. It syncs with the host."""
+        if self.world.world_size == 1:
+            return
+        own = local.squares[self._copy_counts == self.world.world_size].sum()
+        largest, negated_smallest = self.world.max(torch.stack([own, -own])).tolist()
+        if math.isfinite(largest) and largest + negated_smallest > 1e-3 * largest:
+            raise InputError(
+                "The ranks hold different gradients. Call log after they are averaged, so not inside no_sync(). "
+                "The monitor cannot follow ranks that train different models, or different parts of one."
+            )
+
+
+def _local(tensor: Any) -> Tensor:
+    """This rank's elements, as a dense tensor."""
+    if hasattr(tensor, "placements"):
+        if any(each.is_partial() for each in tensor.placements):
+            raise InputError("A gradient is still a partial sum over the ranks. Call log once it is reduced.")
+        return tensor.to_local()
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+@torch.no_grad()
+def _squares(gradients: list[Any], device: torch.device) -> Tensor:
+    nothing = torch.zeros(1, device=device)
+    norms = torch_state.float32_norms([nothing if each is None else _shortened(each) for each in gradients])
+    if any(norm.device != device for norm in norms):
+        norms = [norm.to(device) for norm in norms]
+    return torch.stack(norms).double().square()
+
+
+def _shortened(gradient: Tensor) -> Tensor:
+    """A tensor with the norm of this rank's part."""
+    part = _local(gradient)
+    # On a CPU, torch's norm of 40M floats is 0.2% off. The dot product is closer, and faster.
+    if part.is_cpu and part.numel() > LARGE_TENSOR:
+        flat = part.reshape(-1).float()
+        return torch.dot(flat, flat).sqrt()
+    return part.float() if part.dtype == torch.float64 else part

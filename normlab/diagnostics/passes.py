@@ -1,0 +1,237 @@
+"""The activations of someone else's model, from hooks that see each training pass of a monitored step once."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normlab.common.errors import InputError
+from normlab.common.storage import Json
+from normlab.diagnostics import block_calls, torch_state
+from normlab.diagnostics.blocks import Blocks
+from normlab.diagnostics.ranks import Ranks
+from normlab.diagnostics.stream_measures import (
+    STREAM_MAXIMA,
+    BlockTotals,
+    stream_measures,
+    stream_sum_names,
+    stream_totals,
+)
+
+log = logging.getLogger(__name__)
+
+_PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+@dataclass
+class ForwardPass:
+    totals: BlockTotals
+    is_trained_on: bool = False  # a gradient came back through it, so it was no evaluation
+    token_shape: tuple[int, ...] | None = None
+    is_token: Tensor | None = None
+
+    def await_gradient(self, outputs: list[Tensor]) -> None:
+        for tensor in outputs:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(self._on_gradient)
+
+    def _on_gradient(self, gradient: Tensor) -> None:
+        self.is_trained_on = True
+
+
+class PassWatcher:
+    """Two hooks stay on the model. Those on its blocks exist only between `watch` and `read`."""
+
+    def __init__(self, blocks: Blocks, batch_first: bool | None, is_sharded: Callable[[], bool]) -> None:
+        stream_sum_names()
+        self.blocks = blocks
+        self.precision = "fp32"
+        self.uses_fp16_autocast = False
+        self.training_passes = 0  # so far, on any step
+        self._batch_first = batch_first
+        self._layouts = [batch_first] * len(blocks.modules)
+        if batch_first is None:
+            self._layouts = list(map(block_calls.declared_batch_first, blocks.names, blocks.modules))
+        self._index_of = {module: index for index, module in enumerate(blocks.modules)}
+        self._is_sharded = is_sharded
+        self._is_watching = False
+        self._replays = False
+        self._passes: list[ForwardPass] = []
+        self._current: ForwardPass | None = None
+        self._outermost: nn.Module | None = None  # the module whose call began the current pass
+        self._inputs: dict[int, Tensor] = {}
+        self._warned: set[str] = set()
+        self._inner_hooks = ExitStack()
+        self._model_hooks = ExitStack()
+        before = torch_state.uncompiled_pre_hook(self._before_model)
+        self._model_hooks.enter_context(blocks.model.register_forward_pre_hook(before, with_kwargs=True))
+        self._model_hooks.enter_context(blocks.model.register_forward_hook(_hook(self._leave), always_call=True))
+
+    def watch(self) -> None:
+        self._is_watching = True
+        self._inner_hooks.close()
+        if not self._replays:
+            self._hook_inside()
+
+    def read(self, ranks: Ranks) -> Json:
+        """The measures over the passes since `watch`. Called on every rank; it syncs with the host."""
+        totals = BlockTotals(len(self.blocks.modules))
+        for each in self._passes:
+            if each.is_trained_on:
+                totals.absorb(each.totals)
+        self._stop()
+        reduced = totals.reduce(ranks, stream_sum_names(), STREAM_MAXIMA)
+        if not reduced["calls"].any():
+            raise InputError(
+                "The monitor saw no forward and backward pass through the blocks in this step. Make it before the "
+                "first forward pass, call the model and its blocks as model(...), and call log once, after backward."
+            )
+        if not reduced["calls"].all():
+            self._warn_once(f"{self.blocks.names[reduced['calls'].argmin()]} did not run, so its measures are null.")
+        return stream_measures(reduced)
+
+    def close(self) -> None:
+        self._stop()
+        self._model_hooks.close()
+
+    def _stop(self) -> None:
+        self._is_watching = False
+        self._inner_hooks.close()
+        self._passes = []
+        self._current = None
+        self._outermost = None
+        self._inputs.clear()
+
+    def _hook_inside(self) -> None:
+        keep = self._inner_hooks.enter_context
+        for module in self.blocks.enclosing():
+            keep(module.register_forward_pre_hook(_hook(self._enter), with_kwargs=True))
+            keep(module.register_forward_hook(_hook(self._leave), always_call=True))
+        for block in self.blocks.modules:
+            keep(block.register_forward_pre_hook(_hook(self._before_block), with_kwargs=True))
+            keep(block.register_forward_hook(_hook(self._after_block)))
+
+    def _before_model(self, module: nn.Module, args: Any, kwargs: Any, is_in_compiled_code: bool) -> None:
+        if module is not self.blocks.model or torch_state.is_in_backward():  # a deep copy has our hooks too
+            return
+        self.training_passes += torch.is_grad_enabled()
+        if not self._is_watching:
+            return
+        is_compiled = is_in_compiled_code or any(map(torch_state.is_compiled, [module, *self.blocks.enclosing()]))
+        # Sharding keeps the blocks' hooks out of the graph by itself.
+        if is_compiled and not self._replays and not self._is_sharded():
+            self._replays = True
+            self._inner_hooks.close()  # before they are traced
+        self._enter(module, args, kwargs)
+        if self._replays and torch.is_grad_enabled():
+            with self._inner_hooks, _leaving_no_trace(module):
+                self._hook_inside()
+                module.forward(*args, **kwargs)
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if torch_state.is_in_backward() or not self._is_ours(module):
+            return
+        if self._outermost is None:
+            self._outermost = module
+            self._begin_pass()
+        if self._current:
+            arguments = block_calls.named_arguments(module, args, kwargs)
+            self._current.token_shape = self._current.token_shape or block_calls.token_shape(arguments)
+            self._current.is_token = block_calls.token_mask(arguments, self._current.is_token)
+            if self._current.is_token is None and module is self._outermost:
+                self._check_unread_mask(arguments.get("attention_mask"))
+
+    def _is_ours(self, module: nn.Module) -> bool:
+        return module is self.blocks.model or module in self.blocks.enclosing()
+
+    def _begin_pass(self) -> None:
+        self._current = None
+        if torch.is_grad_enabled():
+            self._current = ForwardPass(BlockTotals(len(self.blocks.modules)))
+            self._passes.append(self._current)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._current and not torch_state.is_in_backward():
+            self._current.await_gradient(block_calls.tensors_in(output))
+        if module is self._outermost:
+            self._outermost = None
+            self._current = None
+
+    def _before_block(self, block: nn.Module, args: Any, kwargs: Any) -> None:
+        # In a backward pass, it is activation checkpointing that runs the block again.
+        if block not in self._index_of or torch_state.is_in_backward():
+            return
+        index = self._index_of[block]
+        if self._outermost is None and index == 0:  # the training loop calls the blocks by itself
+            self._begin_pass()
+        if self._current:
+            arguments = block_calls.named_arguments(block, args, kwargs)
+            arguments.pop("attention_mask", None)  # a block's is made for its kernel, and may hide the padding
+            self._current.is_token = block_calls.token_mask(arguments, self._current.is_token)
+            stream = block_calls.stream_in(self.blocks.names[index], arguments)
+            self._inputs[index] = stream.detach().clone()  # the block may add to it in place
+            self._note_precision(stream)
+
+    def _after_block(self, block: nn.Module, args: Any, output: Any) -> None:
+        index = self._index_of.get(block, -1)
+        if self._current is None or index not in self._inputs:
+            return
+        before = self._inputs.pop(index)
+        after = block_calls.stream_out(self.blocks.names[index], before, output, self._batch_first is not None)
+        self._current.await_gradient([after])
+        after = after.detach()
+        if self._is_time_first(index, after, self._current.token_shape):
+            before = before.transpose(0, 1)
+            after = after.transpose(0, 1)
+        is_token = self._current.is_token
+        if is_token is not None and is_token.shape != after.shape[:2]:
+            self._check_unread_mask(is_token)
+            is_token = None
+        self._current.totals.add(
+            index, stream_totals(before, after, None if is_token is None else is_token.to(after.device))
+        )
+
+    def _is_time_first(self, index: int, stream: Tensor, token_shape: tuple[int, ...] | None) -> bool:
+        if self._layouts[index] is None and token_shape and token_shape != stream.shape[:2] == token_shape[::-1]:
+            self._layouts[index] = False
+        return self._layouts[index] is False
+
+    def _note_precision(self, stream: Tensor) -> None:
+        is_autocast = torch.is_autocast_enabled(stream.device.type)
+        dtype = torch.get_autocast_dtype(stream.device.type) if is_autocast else stream.dtype
+        self.precision = _PRECISIONS.get(dtype, "fp32")
+        self.uses_fp16_autocast = is_autocast and dtype == torch.float16
+
+    def _check_unread_mask(self, mask: Any) -> None:
+        if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2 and mask.all()):
+            self._warn_once("The attention mask is not (batch, time), so the monitor counts any padding as tokens.")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
+
+
+def _hook(method: Callable[..., None]) -> Callable[..., None]:
+    """A plain function, which torch.compile does not trace and a deep copy of the model does not copy."""
+    return torch.compiler.disable(lambda *arguments: method(*arguments))
+
+
+@contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Around an extra, eager pass. Hooks inside the compiled one would change its kernels, and so the training."""
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    gpus = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
+    caches_casts = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # a weight that is cast here would get no gradient later
+    try:
+        with torch.no_grad(), torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
+        for buffer, saved in buffers:
+            buffer.data.copy_(saved)

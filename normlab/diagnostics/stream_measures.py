@@ -1,0 +1,130 @@
+"""The measures that need only a block's input and output, and how they add up over micro-batches and ranks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normlab.common.errors import InputError
+from normlab.common.storage import Json
+from normlab.configs.registry import MEASURES
+from normlab.diagnostics.ranks import Ranks
+
+STREAM_SUMS = ("calls", "tokens", "sequences", "squares", "angles", "similarities")
+STREAM_MAXIMA = ("residual_max",)
+_BUILT_IN = (
+    *("update_ratio", "residual_rms", "residual_max", "angular_distance", "token_similarity"),
+    *("attention_sum_rms", "attention_branch_ratio", "mlp_sum_rms", "mlp_branch_ratio"),
+    *("attention_logit_max", "attention_entropy"),
+)
+_BUILT_IN_PREFIXES = ("grad_norm", "gain_")
+_REGISTERED = "registered:"
+
+
+class BlockTotals:
+    """Numbers by name and block. They stay on the device until `reduce`."""
+
+    def __init__(self, n_layer: int) -> None:
+        self.n_layer = n_layer
+        self._values: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
+
+    def add(self, block: int, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self._values[name].append((block, value))
+
+    def absorb(self, other: "BlockTotals") -> None:
+        for name, values in other._values.items():
+            self._values[name] += values
+
+    def reduce(self, ranks: Ranks, sums: Sequence[str], maxima: Sequence[str]) -> dict[str, np.ndarray]:
+        """Over everything added, on every rank. It syncs with the host, and starts the totals afresh."""
+        added = torch.zeros(len(sums), self.n_layer, dtype=torch.float64, device=ranks.device)
+        for row, name in zip(added, sums, strict=True):
+            row.index_add_(0, *self._stacked(name, ranks.device))
+        largest = added.new_full((len(maxima), self.n_layer), -math.inf)
+        for row, name in zip(largest, maxima, strict=True):
+            blocks, values = self._stacked(name, ranks.device)
+            # A NaN can get lost in a reduction by maximum; infinity cannot.
+            row.scatter_reduce_(0, blocks, values.nan_to_num(math.inf, math.inf, -math.inf), "amax")
+        self._values.clear()
+        reduced = torch.cat([ranks.sum(added), ranks.max(largest)]).cpu().numpy()
+        return dict(zip([*sums, *maxima], reduced, strict=True))
+
+    def _stacked(self, name: str, device: torch.device) -> tuple[Tensor, Tensor]:
+        entries = self._values[name]
+        blocks = torch.tensor([block for block, _ in entries], dtype=torch.int64, device=device)
+        values = torch.stack([value.to(device) for _, value in entries]) if entries else blocks
+        return blocks, values.double()
+
+
+def stream_sum_names() -> list[str]:
+    """What `stream_totals` gives that is summed. It refuses a registered measure that would hide a built-in one."""
+    for name in MEASURES:
+        if name in _BUILT_IN or name.startswith(_BUILT_IN_PREFIXES):
+            raise InputError(f"The registered measure {name} has the name of a built-in one. Give it another.")
+    return [*STREAM_SUMS, *(_REGISTERED + name for name in sorted(MEASURES))]
+
+
+@torch.no_grad()
+def stream_totals(before: Tensor, after: Tensor, is_token: Tensor | None = None) -> dict[str, Tensor]:
+    """Of one call of a block, from (batch, time, width) to the same. `is_token` is False at padding."""
+    with torch.autocast(after.device.type, enabled=False):
+        before = before.detach().float()
+        after = after.detach().float()
+        registered = {_REGISTERED + name: _registered(name, before, after) for name in MEASURES}
+        before = before.flatten(2)
+        after = after.flatten(2)
+        if is_token is None:
+            lengths = after.new_full(after.shape[:1], after.size(1))
+        else:
+            lengths = is_token.sum(1).float()
+            before = before.where(is_token[..., None], 0)
+            after = after.where(is_token[..., None], 0)
+
+        unit_before = F.normalize(before, dim=-1, eps=1e-30)
+        unit_after = F.normalize(after, dim=-1, eps=1e-30)
+        # The cosines of all pairs of positions, without forming the pairs: |Σu|² = Σ|u|² + Σ(i≠j) u_i·u_j.
+        cosines = unit_after.sum(1).square().sum(-1) - unit_after.square().sum((1, 2))
+        pairs = lengths * (lengths - 1)
+        # arccos of the cosine, in a form that stays exact for small angles.
+        angles = 2 * ((unit_before - unit_after).norm(dim=-1) / 2).clamp(max=1).asin()
+        return registered | {
+            "calls": after.new_ones(()),
+            "tokens": lengths.sum(),
+            "sequences": (pairs > 0).sum(),
+            "squares": after.square().sum() / after.size(2),
+            "angles": angles.sum() / math.pi,
+            "similarities": (cosines / pairs).where(pairs > 0, 0).sum(),
+            "residual_max": after.abs().amax(),
+        }
+
+
+def _registered(name: str, before: Tensor, after: Tensor) -> Tensor:
+    # On copies and with the random state put back, so that a measure cannot change the training.
+    with torch.random.fork_rng([after.device] if after.is_cuda else []):
+        value = MEASURES[name](before.clone(), after.clone())
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.reshape(()).to(after)
+    if isinstance(value, int | float | np.number):
+        return after.new_tensor(float(value))
+    given = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+    raise InputError(f"The measure {name} returned {given}. Make it return one number for a block.")
+
+
+def stream_measures(totals: Mapping[str, np.ndarray]) -> Json:
+    """From the reduced totals to the keys of a metrics row."""
+    with np.errstate(all="ignore"):
+        measures = {
+            "residual_rms": np.sqrt(totals["squares"] / totals["tokens"]),
+            "residual_max": totals["residual_max"],
+            "angular_distance": totals["angles"] / totals["tokens"],
+            "token_similarity": totals["similarities"] / totals["sequences"],
+        }
+        for name, total in totals.items():
+            if name.startswith(_REGISTERED):
+                measures[name.removeprefix(_REGISTERED)] = total / totals["calls"]
+    return {f"layer_{name}": values.tolist() for name, values in measures.items()}

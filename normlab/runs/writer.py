@@ -1,0 +1,155 @@
+"""Writes a run folder's summary, metrics, provenance and TensorBoard mirror, for normlab's loop or another trainer."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import BinaryIO, NamedTuple
+
+from normlab.common.command import NO_ROOM
+from normlab.common.errors import InputError, Interruption
+from normlab.common.memory import peak_memory_mb
+from normlab.common.storage import Json, atomic_file, strict, sync
+from normlab.configs.schema import RunConfig
+from normlab.runs.board import Board
+from normlab.runs.folder import RunFolder
+from normlab.runs.history import History
+from normlab.runs.provenance import record_start
+from normlab.runs.records import MetricsRow, Summary
+
+log = logging.getLogger(__name__)
+
+
+class EarlierSteps(NamedTuple):
+    """The steps that are taken already, and the run whose record has them."""
+
+    folder: RunFolder
+    steps: int
+
+    def rows(self) -> Iterator[MetricsRow]:
+        return itertools.takewhile(lambda row: row["step"] <= self.steps, self.folder.metrics() if self.steps else ())
+
+
+class RunWriter:
+    """It keeps the run's history on any rank. It touches the folder only if it `writes`."""
+
+    def __init__(
+        self, folder: RunFolder, config: RunConfig | None, facts: Json, earlier: EarlierSteps, writes: bool = True
+    ) -> None:
+        """The `facts` go into every summary. Another trainer's run has no `config`."""
+        self.folder = folder
+        self.config = config
+        self.facts = facts
+        self.writes = writes
+        self.history = History(facts.get("unigram_loss"), bigram_loss=facts.get("bigram_loss"))
+        self.train_s = 0.0
+        self.val_loss: float | None = None
+        self.last_row: Json = {}
+        for row in earlier.rows():
+            if config is None or row["step"] == len(self.history) + 1:  # only another trainer's may have gaps
+                self._note(row)
+        if config and len(self.history) < earlier.steps:
+            missing = len(self.history) + 1
+            raise InputError(f"{earlier.folder.metrics_path} lacks step {missing}. Restore it from a copy.")
+        if writes:
+            self._open(earlier)
+
+    def _open(self, earlier: EarlierSteps) -> None:
+        folder = self.folder
+        record_start(folder, self.facts, earlier.steps)  # first, so that its refusal leaves a verdict as it is
+        if not earlier.steps:
+            self._keep_abandoned_metrics()
+        self.summarise("running")
+        if self.config:
+            folder.write_config(self.config)
+        self.board = Board(folder.tensorboard_path, self.config, earlier.steps, folder.output)
+        folder.output.claim(folder.metrics_path.name)
+        with atomic_file(folder.metrics_path) as draft:
+            for row in earlier.rows():
+                draft.write(_line(row))
+                self.board.add(row)
+        self.metrics: BinaryIO = folder.metrics_path.open("ab")
+
+    def _keep_abandoned_metrics(self) -> None:
+        """A run that starts again may not repeat what it did."""
+        folder = self.folder
+        if not (folder.exists() and folder.metrics_path.is_file()):
+            return
+        if folder.summary()["steps"] or (self.config is None and folder.metrics_path.stat().st_size):
+            name = f"metrics-abandoned-{len(list(folder.path.glob('metrics-abandoned-*'))) + 1}.jsonl"
+            folder.output.write(name, folder.metrics_path.read_bytes())
+            cause = "has no checkpoint, so it starts again" if self.config else "starts again"
+            log.warning(f"{folder.path} {cause}. Its metrics so far are kept as {name}.")
+
+    def add(self, row: Json) -> None:
+        row = strict(row)
+        self._note(row)
+        if self.writes:
+            self.metrics.write(_line(row))
+            self.metrics.flush()
+            self.board.add(row)
+
+    def add_val_loss(self, val_loss: float) -> None:
+        """To the last row, which is written already."""
+        addition = strict({"step": self.last_row["step"], "val_loss": val_loss})
+        if self.writes:
+            self.metrics.truncate(self.folder.metrics_path.stat().st_size - len(_line(self.last_row)))
+            self.metrics.write(_line(self.last_row | addition))
+            self.metrics.flush()
+            self.board.add(addition)
+        self.last_row = self.last_row | addition
+        self.val_loss = addition["val_loss"]
+
+    def _note(self, row: Json) -> None:
+        self.history.add(row)
+        self.train_s += row["step_s"]
+        self.val_loss = row.get("val_loss", self.val_loss)
+        self.last_row = row
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that the record never lags behind one."""
+        if self.writes:
+            sync(self.folder.metrics_path)
+            self.board.add_heatmaps(self.history)
+            self.board.flush()
+            self.summarise("running")
+
+    def summarise(self, status: str, **fields: object) -> Summary:
+        steps = self.last_row.get("step", 0)
+        tokens_per_s = None
+        if self.config and steps:
+            tokens_per_s = steps * self.config.train.batch_size * self.config.model.seq_len / self.train_s
+        summary = {
+            "status": status,
+            "verdict": None,
+            "verdict_reason": None,
+            "steps": steps,
+            "val_loss": self.val_loss,
+            "initial_loss": float(self.history.losses[0]) if steps else None,
+            "skipped_steps": len(self.history.skipped),
+            "train_s": self.train_s,
+            "tokens_per_s": tokens_per_s,
+            "peak_memory_mb": peak_memory_mb(),
+            **self.facts,
+            **fields,
+        }
+        if self.writes:
+            self.folder.write_summary(summary)
+        return Summary(strict(summary))
+
+    def close(self, error: BaseException | None = None) -> None:
+        """With the `error` that ended the run, if one did."""
+        if not self.writes:
+            return
+        for part in (self.board, self.metrics):
+            with suppress(OSError):
+                part.close()
+        if error:
+            is_outside = isinstance(error, Interruption | KeyboardInterrupt) or getattr(error, "errno", 0) in NO_ROOM
+            with suppress(OSError):  # on a full disk, the error in hand says more
+                self.summarise("interrupted" if is_outside else "crashed", error=f"{type(error).__name__}: {error}")
+
+
+def _line(row: Json) -> bytes:
+    return json.dumps(row, separators=(",", ":")).encode() + b"\n"
