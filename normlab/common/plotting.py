@@ -36,7 +36,7 @@ PLACEMENT_COLOURS = {
     "mhc": "#997700",
     "attn_residual": "#666666",
 }
-_CUSTOM_COLOURS = ["#EE3377", "#7B3FE4", "#CC3311", "#5F8F00", "#004488", "#B8860B", "#008B8B", "#663333", "#9467BD"]
+_CUSTOM_COLOURS = ["#EE3377", "#7B3FE4", "#C000C0", "#5F8F00", "#004488", "#B8860B", "#008B8B", "#663333", "#9467BD"]
 
 matplotlib.rcParams.update(
     {

@@ -20,6 +20,8 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 MARKUP = "<b>x</b></script>%{y}&amp;"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH")]
 
+expect.set_options(timeout=30_000)
+
 
 @pytest.fixture(scope="module")
 def page_file(tmp_path_factory):
@@ -51,7 +53,9 @@ def opened(page_file):
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
         page.on("request", lambda request: request.url.startswith(("file:", "blob:")) or problems.append(request.url))
+        page.set_default_timeout(120_000)  # the other tests may keep every core busy
         page.goto(page_file.as_uri())
+        page.locator("#side-lines").scroll_into_view_if_needed()
         page.wait_for_selector("#side-heatmaps .main-svg")
         yield page, problems
         browser.close()

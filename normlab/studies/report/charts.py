@@ -16,6 +16,7 @@ from normlab.studies.report.runs import WARMUP, Run
 
 LINES_PER_PANEL = 7
 CURVE_POINTS = 150
+SCALE_ROWS = 200  # of each run's monitored steps, which is enough to set a colour scale
 # Worst first, each with its cell's colour and the colour of text on it.
 OUTCOME_COLOURS = {
     "diverged": ("#000000", "white"),
@@ -117,9 +118,14 @@ def baselines_of(run: Run) -> dict[str, float]:
 
 def shared_scale(runs: list[Run], measure: str) -> tuple[float, float] | None:
     """Set by the runs that learned, if there are any: a dead run's values would flatten all others."""
+
+    def sample(run: Run) -> np.ndarray:
+        values = run.history.layers(measure)
+        return values[:: len(values) // SCALE_ROWS + 1].copy()
+
     is_log = MEASURES[measure].is_log
-    healthy = robust_range((run.history.layers(measure) for run in runs if run.has_learned), is_log)
-    return healthy or robust_range((run.history.layers(measure) for run in runs), is_log)
+    healthy = robust_range((sample(run) for run in runs if run.has_learned), is_log)
+    return healthy or robust_range(map(sample, runs), is_log)
 
 
 def thinned_losses(run: Run, most: int) -> tuple[np.ndarray, np.ndarray]:

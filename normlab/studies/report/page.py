@@ -42,7 +42,8 @@ def render_page(findings: Findings, recommendation: Recommendation, post_mortems
         "measures": {name: dataclasses.asdict(charts.MEASURES[name]) | {"scale": scales[name]} for name in scales},
         "outcomeColours": charts.OUTCOME_COLOURS,
     }
-    scripts = [get_plotlyjs(), *map(_web_file, SCRIPTS)]
+    library = get_plotlyjs()
+    scripts = list(map(_web_file, SCRIPTS))
     looks = _looks(findings)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(_web_file("report.html")).render(
@@ -58,8 +59,9 @@ def render_page(findings: Findings, recommendation: Recommendation, post_mortems
         data=_as_script(data),
         run_data=[_as_script(_run_data(run, findings, looks[run], post_mortems.get(run, []))) for run in runs],
         css=_web_file("report.css"),
+        library=library,
         scripts=scripts,
-        script_hashes=" ".join(map(_script_hash, scripts)),
+        script_hashes=" ".join(map(_script_hash, [library, *scripts])),
     )
 
 

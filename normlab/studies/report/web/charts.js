@@ -12,6 +12,15 @@ function runData(index) {
   return JSON.parse(document.getElementById(`run-data-${index}`).textContent);
 }
 
+// Starting Plotly takes about a second, which the text and the tables need not wait for.
+function startPlotly() {
+  if (!window.Plotly) {
+    const script = document.createElement("script");
+    script.textContent = document.getElementById("library").textContent;
+    document.body.append(script);
+  }
+}
+
 function asText(text) {
   // With %{ left as it is, a name would be read as a hover template.
   return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("%{", "&#37;{");
@@ -40,14 +49,19 @@ function axis(title, options = {}) {
   return { title: { text: title, standoff: 6 }, automargin: true, zeroline: false, gridcolor: "#eee", ...options };
 }
 
-function logAxis(title) {
-  return axis(title, { type: "log", tickformat: ",~g" });
+// Plotly's own ticks crowd each other at 7, 8, 9 and 10.
+function logAxis(title, values) {
+  const positive = values.filter((value) => value > 0).sort((a, b) => a - b);
+  const span = positive.at(-1) / positive[0];
+  const ticks = span > 4 && span < 300 ? { dtick: "D2" } : {};
+  return axis(title, { type: "log", tickformat: ",~g", ...ticks });
 }
 
 // `height` is that of the axes: the title and the legend get room of their own.
 function draw(element, title, traces, { height = 240, ...layout }) {
+  startPlotly();
   const width = element.clientWidth;
-  const titleLines = wrapped(title, width - 10);
+  const titleLines = wrapped(title, width - 70); // clear of the buttons
   const top = 30 + LINE_HEIGHT * titleLines.length;
   let legendHeight = 0;
   for (const trace of traces.filter((each) => each.name)) {
@@ -145,8 +159,9 @@ function drawLineChart(element, chart) {
   }
   const x = [...new Set(chart.lines.flatMap((line) => line.x))];
   traces.push(...baselineTraces(chart.baselines, x));
-  const xaxis = isRate ? logAxis(chart.x_label) : axis(chart.x_label);
+  const xaxis = isRate ? logAxis(chart.x_label, x) : axis(chart.x_label);
   if (isRate && x.length <= 8) {
+    xaxis.tickmode = "array";
     xaxis.tickvals = x;
   }
   const yaxis = axis(chart.y_label, chart.y_range ? { range: chart.y_range } : {});

@@ -2,7 +2,7 @@
 "use strict";
 
 function stepAxis(isLog) {
-  return isLog ? logAxis("step") : axis("step");
+  return isLog ? axis("step", { type: "log", dtick: 1, tickformat: "~s" }) : axis("step");
 }
 
 // `layers` has `values` by block and monitored step, those `steps`, and the `edges` between their cells.
@@ -45,7 +45,7 @@ function drawLastStepByBlock(element, entries, measure) {
   const blocks = Math.max(...traces.map((trace) => trace.x.length));
   return draw(element, `By block, at the last monitored step: ${measure.label}`, traces, {
     xaxis: axis("block", { dtick: Math.ceil(blocks / 12) }),
-    yaxis: measure.is_log ? logAxis(measure.label) : axis(measure.label),
+    yaxis: measure.is_log ? logAxis(measure.label, traces.flatMap((trace) => trace.y)) : axis(measure.label),
   });
 }
 
@@ -69,7 +69,7 @@ function drawLosses(element, entries, hasLogSteps) {
   const thinning = runs.some((run) => run.isThinned) ? ", thinned to its highs and lows" : "";
   return draw(element, `Training loss${thinning}`, traces, {
     xaxis: stepAxis(hasLogSteps),
-    yaxis: isWide ? logAxis("loss") : axis("loss"),
+    yaxis: isWide ? logAxis("loss", losses) : axis("loss"),
   });
 }
 

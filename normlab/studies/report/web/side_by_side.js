@@ -42,5 +42,5 @@ function setUpSideBySide() {
   controls.hidden = Object.keys(report.measures).length === 0;
   choices.addEventListener("change", drawSideBySide);
   controls.addEventListener("change", drawSideBySide);
-  drawSideBySide(); // at once: drawn later, it would push aside whatever a link has just led to
+  whenNearScreen(document.getElementById("side-lines"), drawSideBySide);
 }
