@@ -46,7 +46,7 @@ def with_plugins(settings: Json, executes: bool = True) -> Json:
 
 def settings_taken_by(optimizer: Any) -> Json:
     """Those `optim.` keys that the class names as arguments of the same kind, with its defaults where it has them."""
-    taken = {}
+    taken: Json = {}
     for name, argument in inspect.signature(optimizer).parameters.items():
         if name in OPTIMIZER_SETTINGS and argument.default is argument.empty:
             taken[name] = None

@@ -156,6 +156,7 @@ def test_the_trial_knows_torchs_own_optimizers(config_with, name, is_element_wis
         ("p.sub_(lr * p.grad * p.dim())", False),
         ("p.sub_(lr * p.grad + 1e-3 * torch.randn_like(p))", False),
         ("p.sub_(lr * self.by_tensor.setdefault(p, torch.zeros_like(p)).add_(p.grad))", False),
+        ("first = self.param_groups[0]; first.setdefault('at', self.calls); p.sub_(p.grad / first['at'])", False),
         ("p.sub_(lr * p.grad / next(self.counter))", "could not resume"),
         ("p.sub_(lr * self.by_tensor.setdefault(id(p), torch.zeros_like(p)).add_(p.grad))", "could not resume"),
         ("p.sub_(lr * p.grad); state['thing'] = object()", "holds a object"),
@@ -170,6 +171,21 @@ def test_the_trial_finds_what_an_optimizer_needs(config_with, update, outcome):
     else:
         with pytest.raises(InputError, match=outcome):
             traits_of(optim)
+
+
+def test_the_state_of_an_optimizer_inside_another_is_saved(config_with):
+    code = """
+@normlab.register_optimizer("mine")
+class Mine(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, dict(lr=lr))
+        self.inner = torch.optim.Adam(self.param_groups, lr)
+        {}
+    def step(self):
+        self.inner.step()
+"""
+    assert not traits_of(config_with(code.format(""), "optim.name=mine").optim).is_element_wise
+    assert traits_of(config_with(code.format("self.state = self.inner.state"), "optim.name=mine").optim).is_element_wise
 
 
 def test_an_optimizer_keeps_its_own_defaults_unless_the_config_has_others():

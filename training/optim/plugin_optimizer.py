@@ -125,7 +125,7 @@ class PluginOptimizer(ShardOptimizer):
         optimizer = self.torch_optimizer
         own = [shard for shard in self.shards if shard.start == 0]
         encoder = StateEncoder(self.views, prefix=f"plugin.{rank}.")
-        group_of = {}
+        group_of: dict[int, Json] = {}
         try:
             for group, fresh in zip(optimizer.param_groups, self._fresh_groups, strict=True):
                 changed = {key: encoder.encode(group[key]) for key in self._changed(group, fresh)}
@@ -185,7 +185,12 @@ class PluginOptimizer(ShardOptimizer):
     def _attributes(self) -> Json:
         """What it keeps for itself, not for a parameter or a group."""
         optimizer = self.torch_optimizer
-        attributes = {key: value for key, value in vars(optimizer).items() if key not in _OF_EVERY_OPTIMIZER}
+        attributes = {
+            key: value
+            for key, value in vars(optimizer).items()
+            # An optimizer that it wraps may have the very same state.
+            if key not in _OF_EVERY_OPTIMIZER and getattr(value, "state", None) is not optimizer.state
+        }
         attributes |= {f"defaults.{key}": value for key, value in getattr(optimizer, "defaults", {}).items()}
         return attributes | {f"state.{key}": value for key, value in optimizer.state.items() if isinstance(key, str)}
 

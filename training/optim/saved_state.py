@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
+_FROM_THE_CONFIG = ("params", "lr", "betas", "eps", "weight_decay", "momentum")
 
 
 class Unsavable(Exception):
@@ -30,6 +31,9 @@ class StateEncoder:
             key = f"{self.prefix}{len(self.tensors)}"
             self.tensors[key] = value.detach().to("cpu", copy=True).contiguous()
             return {"tensor": key, "on_cpu": value.is_cpu}
+        if isinstance(value, torch.optim.Optimizer):  # one that a plug-in's optimizer leaves some of its work to
+            groups = [{k: v for k, v in group.items() if k not in _FROM_THE_CONFIG} for group in value.param_groups]
+            return {"optimizer": self.encode(value.state), "groups": self.encode(groups)}
         if type(value) in (dict, defaultdict):
             return {"dict": [[self.encode(key), self.encode(item)] for key, item in value.items()]}
         if type(value) is deque:
@@ -46,7 +50,7 @@ class StateDecoder:
         self.device = device
 
     def decode(self, stored: Any, fresh: Any = None) -> Any:
-        """`fresh` is what a new optimizer has in its place, which tells a defaultdict's default."""
+        """`fresh` is what a new optimizer has in its place, such as an inner optimizer to load into."""
         if not isinstance(stored, dict):
             return stored
         if "parameter" in stored:
@@ -56,6 +60,11 @@ class StateDecoder:
             # torch keeps a step count on the CPU. Anything larger belongs with the parameters.
             stays = stored["on_cpu"] and tensor.dim() == 0
             return tensor.to("cpu" if stays else self.device, copy=True)
+        if "optimizer" in stored:
+            fresh.state.update(self.decode(stored["optimizer"]))
+            for group, settings in zip(fresh.param_groups, self.decode(stored["groups"]), strict=True):
+                group.update(settings)
+            return fresh
         if "dict" in stored:
             items = {self.decode(key): self.decode(item) for key, item in stored["dict"]}
             return defaultdict(fresh.default_factory, items) if isinstance(fresh, defaultdict) else items

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import math
 from contextlib import suppress
 
 import torch
@@ -26,6 +25,17 @@ PARAMETERS = (
     ParameterInfo("gain", (11,), "gain", None, 0),
     ParameterInfo("scalar", (), None, None, 0),
 )
+Layout = list[dict[str, range]]  # for each rank, the elements of each parameter that it holds
+WHOLE: Layout = [{each.name: range(each.size) for each in PARAMETERS}]
+LIKE_STAGE_3: Layout = [
+    {"large": range(8385), "small": range(18), "gain": range(6), "scalar": range(1)},
+    {"large": range(8385, 16770), "small": range(18, 35), "gain": range(6, 11)},
+]
+LIKE_STAGE_1: Layout = [
+    {"large": range(9001)},
+    {"large": range(9001, 16770), "small": range(35), "gain": range(4)},
+    {"gain": range(4, 11), "scalar": range(1)},
+]
 _EXACT_IN_FP32 = (torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int8, torch.uint8, torch.int16)
 
 _found: dict[str, Traits] = {}
@@ -89,10 +99,10 @@ def _try_out(config: RunConfig, device: torch.device) -> Traits:
     moments = unbroken.moments()
     element_wise = Traits(True, moments)
     with suppress(Exception):  # whatever a flat part of a matrix does to it, it then needs the whole
-        cut = _Trial(config, element_wise, device, ranks=2).run(0, SAVED_AFTER)
-        if unbroken.agrees_with(cut.resumed(ranks=3).run(SAVED_AFTER, STEPS)):
+        cut = _Trial(config, element_wise, device, LIKE_STAGE_3).run(0, SAVED_AFTER)
+        if unbroken.agrees_with(cut.resumed(LIKE_STAGE_1).run(SAVED_AFTER, STEPS)):
             return element_wise
-    if unbroken.agrees_with(_Trial(config, whole, device).run(0, SAVED_AFTER).resumed(ranks=1).run(SAVED_AFTER, STEPS)):
+    if unbroken.agrees_with(_Trial(config, whole, device).run(0, SAVED_AFTER).resumed(WHOLE).run(SAVED_AFTER, STEPS)):
         return Traits(False, moments)
     raise InputError(
         f"The optimizer {name} takes other steps once it is saved and restored, so a run could not resume. Keep its "
@@ -101,14 +111,14 @@ def _try_out(config: RunConfig, device: torch.device) -> Traits:
 
 
 class _Trial:
-    """Ranks in one process, each with its even part of every tensor."""
+    """Ranks in one process, each with its parts of the tensors."""
 
     def __init__(
         self,
         config: RunConfig,
         traits: Traits,
         device: torch.device,
-        ranks: int = 1,
+        layout: Layout = WHOLE,
         weights: dict[str, Tensor] | None = None,
     ) -> None:
         self.config = config
@@ -117,14 +127,13 @@ class _Trial:
         self.weights = weights or self._draw(-1)
         self.grads = self._draw(0)
         self.optimizers = [
-            PluginOptimizer(config, [self._shard(each, rank, ranks) for each in PARAMETERS], traits)
-            for rank in range(ranks)
+            PluginOptimizer(config, [self._shard(each, held.get(each.name, range(0))) for each in PARAMETERS], traits)
+            for held in layout
         ]
 
-    def _shard(self, parameter: ParameterInfo, rank: int, ranks: int) -> Shard:
-        part = math.ceil(parameter.size / ranks)
-        start = min(rank * part, parameter.size)
-        size = min(part, parameter.size - start)
+    def _shard(self, parameter: ParameterInfo, elements: range) -> Shard:
+        start = elements.start
+        size = len(elements)
         master = self.weights[parameter.name]
         return Shard(parameter, start, size, master, start, lambda: self.grads[parameter.name][start : start + size])
 
@@ -141,11 +150,11 @@ class _Trial:
                 optimizer.step(RATE * (1 - step / (2 * STEPS)))
         return self
 
-    def resumed(self, ranks: int) -> "_Trial":
+    def resumed(self, layout: Layout) -> "_Trial":
         """As a checkpoint and its restoring would."""
         weights = {name: tensor.clone() for name, tensor in self.weights.items()}
         other_state = joined([optimizer.state_part(rank) for rank, optimizer in enumerate(self.optimizers)])
-        restored = _Trial(self.config, self.traits, self.device, ranks, weights)
+        restored = _Trial(self.config, self.traits, self.device, layout, weights)
         for optimizer in restored.optimizers:
             optimizer.updates = self.optimizers[0].updates
             optimizer.load_other_state(other_state)
