@@ -166,7 +166,8 @@ def _stage(config: "RunConfig") -> Iterator[str]:
 
 
 def _precision(config: "RunConfig") -> Iterator[str]:
-    section, precision = config.deepspeed, config.requested_precision
+    section = config.deepspeed
+    precision = config.requested_precision
     switches = precision_switches(section)
     for key, theirs in switches.items():
         if theirs != precision:
@@ -176,7 +177,8 @@ def _precision(config: "RunConfig") -> Iterator[str]:
 
 
 def _optimizer(config: "RunConfig") -> Iterator[str]:
-    optim, kind = config.optim, value_at(config.deepspeed, "optimizer.type")
+    optim = config.optim
+    kind = value_at(config.deepspeed, "optimizer.type")
     name = str(kind).lower()
     if kind and optim.name not in _OPTIMIZER_TYPES.get(name, (name,)):
         yield f"It may not set optimizer.type={kind!s:.80}: the run has optim.name={optim.name}."
@@ -193,8 +195,10 @@ def _optimizer(config: "RunConfig") -> Iterator[str]:
 
 
 def _scheduler(config: "RunConfig") -> Iterator[str]:
-    section, schedule = config.deepspeed, config.schedule
-    kind, params = value_at(section, "scheduler.type"), _section(section, "scheduler.params")
+    section = config.deepspeed
+    schedule = config.schedule
+    kind = value_at(section, "scheduler.type")
+    params = _section(section, "scheduler.params")
     # With "auto" among its parameters, a file leaves the schedule to the trainer.
     if kind and "auto" not in params.values():
         if _SCHEDULER_TYPES.get(str(kind)) != schedule.name:
@@ -213,7 +217,8 @@ def _scheduler(config: "RunConfig") -> Iterator[str]:
 
 
 def _batch_sizes(config: "RunConfig", world_size: int | None) -> Iterator[str]:
-    section, train = config.deepspeed, config.train
+    section = config.deepspeed
+    train = config.train
     counts = {key: value_at(section, key) for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")}
     if odd := [key for key, value in counts.items() if value is not None and not (type(value) is int and value > 0)]:
         yield from (f"{key} must be a whole number above 0." for key in odd)

@@ -113,7 +113,8 @@ def _too_nested(where: str) -> InputError:
 
 
 def _within_limits(value: Any, where: str) -> Any:
-    level, count = [value], 0
+    level = [value]
+    count = 0
     for _ in range(MAX_DEPTH + 1):
         containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
         count += sum(map(len, containers))

@@ -7,11 +7,15 @@ from normlab.configs.schema import RunConfig
 
 def learning_rate(config: RunConfig, step: int) -> float:
     """The rate applied at `step`, from 1. Without warmup step 1 gets the full rate, and no step gets zero."""
-    schedule, peak, steps = config.schedule, config.optim.lr, config.train.steps
-    warmup, floor = schedule.warmup_steps, schedule.min_lr
+    schedule = config.schedule
+    peak = config.optim.lr
+    steps = config.train.steps
+    warmup = schedule.warmup_steps
+    floor = schedule.min_lr
     if step <= warmup:
         return peak * step / warmup
-    done, span = step - 1 - warmup, steps - warmup  # steps since the warmup: taken, and in all
+    done = step - 1 - warmup  # steps taken since the warmup
+    span = steps - warmup  # and in all
     match schedule.name:
         case "constant":
             return peak

@@ -199,7 +199,8 @@ def _folder_name(cell: Cell, identity: Identity, varied: list[str]) -> str:
 
 
 def _free_path(wanted: Path, taken: set[Path]) -> Path:
-    path, number = wanted, 1
+    path = wanted
+    number = 1
     while path in taken or not _is_usable(path):
         number += 1
         path = wanted.with_name(f"{wanted.name}-{number}")
