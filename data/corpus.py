@@ -69,6 +69,18 @@ def open_corpus(config: DataConfig, known_sha256: str | None = None) -> Corpus:
     return corpus
 
 
+def find_corpus(config: DataConfig, sha256: str) -> Corpus | None:
+    """The corpus with this hash, if it is prepared already."""
+    given = given_tokenizer(config.tokenizer)
+    if kept := _version_1_corpus(config, given, sha256, may_prepare=False):
+        return kept
+    try:
+        corpus = _open(_find_parts(config), config, given, cache.find_source, may_prepare=False)
+    except cache.NotCached:
+        return None
+    return corpus if corpus.sha256 == sha256 else None
+
+
 def expected_vocab_size(config: DataConfig) -> int:
     """Without preparing the corpus, unless only that can tell."""
     if not any(is_tokenized(name, config) for name in config.sources) and config.tokenizer != "char":

@@ -3,10 +3,13 @@
 import logging
 
 import numpy as np
+import torch
 
 from normlab.common.storage import Json
 from normlab.data.batches import mean_unigram_loss
+from normlab.data.bigrams import bigram_loss
 from normlab.hf.lineage import run_lineage
+from normlab.training.group import Group
 from normlab.training.preflight import Job
 from normlab.training.zero.engine import ZeroEngine
 
@@ -26,6 +29,7 @@ def run_facts(job: Job, engine: ZeroEngine, val_rows: np.ndarray) -> Json:
     )
     return {
         "unigram_loss": mean_unigram_loss(val_rows, job.corpus.unigram_losses()),
+        "bigram_loss": _shared_bigram_loss(job, engine.group, val_rows),
         "params": engine.params,
         "vocab_size": job.corpus.tokenizer.vocab_size,
         "epochs": max(epochs),
@@ -41,3 +45,9 @@ def run_facts(job: Job, engine: ZeroEngine, val_rows: np.ndarray) -> Json:
         "data_sha256": job.corpus.sha256,
         "tokenizer_sha256": job.corpus.tokenizer.sha256,
     }
+
+
+def _shared_bigram_loss(job: Job, group: Group, val_rows: np.ndarray) -> float:
+    """One rank counts, and all judge the run by its number."""
+    loss = bigram_loss(job.corpus, val_rows) if group.is_main else 0.0
+    return group.sum(torch.tensor(loss, dtype=torch.float64, device=group.device)).item()
