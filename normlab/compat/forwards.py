@@ -81,7 +81,7 @@ MOVED_MODULES = {
     "normlab.training.shards": "normlab.training.zero.shards",
     "normlab.training.stock_classes": "normlab.hf.stock_classes",
     "normlab.training.stored_tensors": "normlab.runs.stored_tensors",
-    "normlab.training.verdict": "normlab.diagnostics.first_rule",
+    "normlab.training.verdict": "normlab.compat.verdict",
 }
 
 # By released module: the names that are not in its successor, as "module" or "module:new_name".

@@ -1,13 +1,16 @@
 """From a run's history to what its summary says of it."""
 
+import copy
 import math
 from dataclasses import replace
 
 from normlab.common.storage import Json, strict
 from normlab.configs.schema import RunConfig
-from normlab.diagnostics import first_rule, post_mortem
+from normlab.diagnostics import post_mortem
+from normlab.diagnostics.troubles import TroubleTracker as TroubleTracker
 from normlab.diagnostics.verdict import RULE_VERSION as RULE_VERSION
 from normlab.diagnostics.verdict import judge_curve
+from normlab.runs.baselines import stored_bigram_loss
 from normlab.runs.folder import RunFolder
 from normlab.runs.history import History
 from normlab.runs.records import Summary
@@ -28,10 +31,9 @@ def conclude(
         replace(history.curve(), val_loss=val_loss, warmup_steps=warmup_steps, stopped_non_finite=gave_up)
     )
     findings = None
-    if verdict.name not in ("stable", None):
-        findings = post_mortem.examine(
-            history, str(verdict.name), config or RunConfig(), precision, folder.checkpoint_steps()
-        )
+    if verdict.name and verdict.name != "stable":
+        checkpoints = folder.checkpoint_steps()
+        findings = post_mortem.examine(history, verdict.name, config, precision, checkpoints, verdict.onset, folder)
     return {
         "verdict": verdict.name,
         "verdict_reason": verdict.reason,
@@ -47,27 +49,17 @@ def rejudged(folder: RunFolder, history: History | None = None, config: RunConfi
     metrics are incomplete, keeps what it has.
     """
     summary = folder.summary()
-    is_outdated = (summary.verdict_rule or RULE_VERSION) < RULE_VERSION
-    if summary.status not in ("finished", "pruned") or not is_outdated:
+    if summary.status not in ("finished", "pruned") or not summary.verdict_rule:
         return summary
-    if history is None:
-        history = History(summary.unigram_loss, folder.metrics(), summary.bigram_loss)
+    is_outdated = summary.verdict_rule < RULE_VERSION
+    # A command names the folder and a checkpoint, and either may have moved since.
+    has_command = summary.verdict_rule == RULE_VERSION and "command" in (summary.post_mortem or {})
+    if not (is_outdated or has_command):
+        return summary
+    history = History(summary.unigram_loss, folder.metrics()) if history is None else copy.copy(history)
     if not len(history) or history.steps[-1] != summary.steps:
         return summary
     config = config or folder.config()
+    history.bigram_loss = stored_bigram_loss(folder, summary, config)
     findings = conclude(history, folder, config, summary.val_loss, False, summary.precision or "fp32")
-    return Summary(summary | strict(findings))
-
-
-class TroubleTracker:
-    """The steps at which the loss began to spike or to climb. Steps that are settled are not searched again."""
-
-    def __init__(self) -> None:
-        self._troubles: list[int] = []
-        self._settled_steps = 0
-
-    def troubles(self, history: History) -> list[int]:
-        settled = [step for step in self._troubles if step <= self._settled_steps]
-        self._troubles = settled + first_rule.find_troubles(history, self._settled_steps)
-        self._settled_steps = max(len(history) - 2 * first_rule.LEVEL_STEPS, 0)
-        return self._troubles
+    return Summary(summary | {"bigram_loss": history.bigram_loss} | strict(findings))

@@ -1,152 +1,130 @@
 """Why a run failed: the steps, the block and the signal that moved first, and what to try."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+import bisect
+from dataclasses import asdict
 
 import numpy as np
 
 from normlab.common.storage import Json
 from normlab.configs.schema import RunConfig
-from normlab.diagnostics.first_rule import find_troubles
+from normlab.diagnostics import advice
+from normlab.diagnostics.advice import FP16_MAX as FP16_MAX
+from normlab.diagnostics.signals import SIGNALS as SIGNALS
+from normlab.diagnostics.signals import STEPS_AFTER, Move, moves_of_a_rise, moves_of_a_stall
+from normlab.diagnostics.signals import Signal as Signal
+from normlab.diagnostics.verdict import judge_curve
+from normlab.runs.folder import RunFolder
 from normlab.runs.history import History
 
-FP16_MAX = 65_504
-STEPS_AFTER = 10  # a signal this long after the loss moved is still part of the story
+SHOWN_MOVES = 4
+LEVEL_STEPS = 21  # before a rise, whose median loss it is compared with
 
 
-@dataclass(frozen=True)
-class Signal:
-    name: str
-    measure: str
-    story: str
-    # Takes a step's values by block, and their usual level before it. Above 1 is a move, and larger is a larger one.
-    strength: Callable[[np.ndarray, np.ndarray], np.ndarray]
+def examine(
+    history: History,
+    verdict: str,
+    config: RunConfig | None,
+    precision: str,
+    checkpoints: list[int],
+    onset: int | None = None,
+    folder: RunFolder | None = None,
+) -> Json:
+    """`onset` is where the fatal rise or the first spike began. A command needs the `config` and the `folder`."""
+    if verdict == "stalled":
+        onset = None
+        moves = moves_of_a_stall(history)
+    else:
+        last_step = int(history.steps[-1])
+        onset = onset or judge_curve(history.curve()).onset or last_step
+        until = last_step if verdict == "diverged" else onset + STEPS_AFTER
+        moves = [*moves_of_a_rise(history, onset, until), _loss_move(history, onset, verdict)]
+    moves.sort(key=lambda move: move.step)
+    first = moves[0] if moves else Move(int(history.steps[-1]), None, "none", "no monitored signal had moved", np.nan)
 
-
-# Of signals that move at the same step, the earlier row is nearer the cause.
-SIGNALS = (
-    Signal("overflow", "residual_max", "the residual stream stopped being finite", lambda now, _: 2.0 * np.isnan(now)),
-    Signal("residual_growth", "residual_rms", "the residual stream grew tenfold", lambda now, usual: now / usual / 10),
-    Signal(
-        "attention_logits",
-        "attention_logit_max",
-        "attention logits shot up",
-        lambda now, usual: np.maximum(now / 1e4, np.minimum(now / usual / 10, now / 100)),
-    ),
-    Signal("large_update", "update_ratio", "one update moved the weights by over a third", lambda now, _: now * 3),
-    Signal(
-        "token_collapse",
-        "token_similarity",
-        "all positions collapsed onto one vector",
-        lambda now, _: 0.005 / np.maximum(1 - now, 1e-12),
-    ),
-    Signal("gradient_growth", "grad_norm", "the gradient grew tenfold", lambda now, usual: now / usual / 10),
-    Signal(
-        "attention_collapse",
-        "attention_entropy",
-        "attention narrowed to single tokens",
-        lambda now, usual: usual / 10 / np.maximum(now, 1e-12),
-    ),
-    Signal(
-        "vanishing_gradient",
-        "grad_norm",
-        "almost no gradient arrived",
-        lambda now, _: np.maximum(1e-4 * now.max(), 1e-7) / np.maximum(now, 1e-300),
-    ),
-    # From the last block down, the way that the backward pass goes.
-    Signal(
-        "gradient_overflow",
-        "grad_norm",
-        "the gradient stopped being finite",
-        lambda now, _: np.isnan(now) * (2.0 + np.arange(len(now))),
-    ),
-)
-
-
-@dataclass(frozen=True)
-class Move:
-    step: int
-    layer: int | None
-    signal: str
-    story: str
-    value: float
-
-    def __str__(self) -> str:
-        place = "" if self.layer is None else f", block {self.layer}"
-        return f"step {self.step}{place}: {self.story}" + (f" ({self.value:.4g})" if np.isfinite(self.value) else "")
-
-
-def examine(history: History, verdict: str, config: RunConfig, precision: str, checkpoints: list[int]) -> Json:
-    troubles = find_troubles(history)
-    # What ended a diverged run is its last trouble. A stall is decided at the start.
-    onset = None if verdict == "stalled" or not troubles else troubles[-1 if verdict == "diverged" else 0]
-    moves = sorted(_moves(history, onset), key=lambda move: move.step)
-    if onset:
-        story = "the loss jumped" if history.skipped.get(onset) != "non_finite" else "the step was not finite"
-        moves = sorted([*moves, Move(onset, None, "loss", story, history.losses[onset - 1])], key=lambda m: m.step)
-    first = moves[0] if moves else Move(len(history), None, "none", "no monitored signal had moved", np.nan)
-    healthy = [step for step in checkpoints if step < min(first.step, onset or first.step)] if moves else []
-    return {
+    healthy = None if onset is None else _last_healthy(checkpoints, first.step, onset)
+    signals = {move.signal for move in moves}
+    suggestions = advice.suggest(history, signals, onset, config, precision)
+    findings = {
         **asdict(first),
-        "steps": [first.step, max(move.step for move in moves) if moves else first.step],
+        "steps": [first.step, moves[-1].step if moves else first.step],
+        "onset": onset,
         "timeline": [str(move) for move in moves or [first]],
-        "advice": _advice({move.signal for move in moves}, first, config, precision),
-        "healthy_checkpoint": healthy[-1] if healthy else None,
+        "monitoring": _monitoring(history, [first.step, onset or first.step] if moves else []),
+        "advice": [suggestion.as_text(config is not None) for suggestion in suggestions],
+        "healthy_checkpoint": healthy,
     }
+    if config and folder:
+        findings["suggestions"] = [asdict(suggestion) for suggestion in suggestions]
+        changes = {each.key: each.value for each in suggestions if each.is_in_command}
+        findings |= advice.retry(folder, config, changes, healthy, is_stall=onset is None)
+    return findings
 
 
-def _moves(history: History, onset: int | None) -> Iterator[Move]:
-    """Each signal's first move. Before a trouble, only a move that lasted into it counts."""
-    steps = np.array(history.monitored_steps)
-    count = len(steps) if onset is None else int(np.searchsorted(steps, onset + STEPS_AFTER, "right"))
-    at_onset = 0 if onset is None else min(int(np.searchsorted(steps, onset)), count - 1)
-    # An overflow that only fp16's loss scale caused is routine.
-    looks = [index for index in range(count) if history.skipped.get(steps[index]) != "loss_scale"]
-    for signal in SIGNALS:
-        values, found = history.layers(signal.measure), None
-        for index in looks if len(values) else ():
-            # The usual level: at the start for a stall, else a few looks before the trouble.
-            usual = values[looks[0] if onset is None else max(min(index, at_onset) - 3, looks[0])]
-            with np.errstate(all="ignore"):
-                strength = np.nan_to_num(signal.strength(values[index], np.where(usual > 0, usual, np.nan)))
-            if strength.max() <= 1:
-                found = found if index > at_onset else None
-            elif found is None:
-                # Growth spreads up the stream, so the lowest block that shows it is its source.
-                layer = int(np.argmax(strength > 1 if signal.measure.startswith("residual") else strength))
-                found = Move(int(steps[index]), layer, signal.name, signal.story, float(values[index, layer]))
-        if found:
-            yield found
+def _last_healthy(checkpoints: list[int], first_move: int, onset: int) -> int | None:
+    """From before any signal fired if there is one, or else from before the loss rose."""
+    before_the_rise = [step for step in checkpoints if step < onset]
+    before_any_signal = [step for step in before_the_rise if step < first_move]
+    return max(before_any_signal or before_the_rise, default=None)
 
 
-def _advice(signals: set[str], first: Move, config: RunConfig, precision: str) -> list[str]:
-    model, warmup, lr = config.model, config.schedule.warmup_steps, config.optim.lr
-    if first.signal == "none":
-        look = "" if config.monitor.every else ", and turn the monitor on"
-        return [f"try optim.lr={lr * 3:.3g} and optim.lr={lr / 3:.3g}, or more steps{look}"]
-    advice = []
-    if precision == "fp16" and signals & {"overflow", "gradient_overflow"}:
-        advice.append(f"train.precision=bf16, since fp16 ends at {FP16_MAX:,}")
-    if not model.layout.residual:
-        advice.append("a placement with a residual connection, such as pre")
-    if first.step <= warmup + 50:
-        advice.append(f"schedule.warmup_steps={max(2 * warmup, min(config.train.steps // 3, 2000), 1)}")
-    advice.append(f"optim.lr={lr / 3:.3g}")
-    if signals & {"attention_logits", "attention_collapse"} and model.qk_norm == "none":
-        advice.append("model.qk_norm=head")
-    if "token_collapse" in signals and "sum" in model.layout.mlp:
-        advice.append("model.placement=pre" + (", or model.init=gpt2" if model.init_scheme == "xavier" else ""))
-    elif signals & {"residual_growth", "overflow"} and "output" not in model.layout.mlp:
-        advice.append("model.placement=peri, whose output norms bound each branch")
-    if not config.optim.clip:
-        advice.append("optim.clip=1")
-    return advice
+def _loss_move(history: History, onset: int, verdict: str) -> Move:
+    losses = history.losses
+    index = min(int(np.searchsorted(history.steps, onset)), len(losses) - 1)
+    if history.skipped.get(onset) == "non_finite" or not np.isfinite(losses[index]):
+        return Move(onset, None, "loss", "the step was not finite", np.nan)
+    story = "the loss jumped" if verdict == "spiky" else "the loss began to rise"
+    if history.skipped.get(onset) == "spike":
+        story = "the step was skipped as a spike"
+    before = losses[max(index - LEVEL_STEPS, 0) : index]
+    before = before[np.isfinite(before)]
+    comparison = f"a median of {np.median(before):.4g} just before" if len(before) else ""
+    return Move(onset, None, "loss", story, float(losses[index]), "training loss", comparison)
+
+
+def _monitoring(history: History, key_steps: list[int]) -> str:
+    """Which steps the monitor saw, and the gaps that lead up to `key_steps`."""
+    monitored = history.monitored_steps
+    if not monitored:
+        return "No step was monitored, so only the loss is known."
+    if len(monitored) == len(history):
+        return "Every step was monitored."
+    gaps = {}
+    for step in sorted(key_steps):
+        position = bisect.bisect_left(monitored, step)
+        start = monitored[position - 1] + 1 if position else int(history.steps[0])
+        stop = monitored[position] - 1 if position < len(monitored) else int(history.steps[-1])
+        if start <= stop:
+            gaps[start] = f"{start:,} to {stop:,}" if start < stop else f"{start:,}"
+    share = f"{len(monitored):,} of {len(history):,} steps were monitored"
+    if gaps:
+        return f"{share}. Steps {' and '.join(gaps.values())} were not monitored: a signal may have moved first there."
+    widest = int(np.diff(monitored, prepend=history.steps[0] - 1, append=history.steps[-1] + 1).max()) - 1
+    return f"{share}. The others, up to {widest:,} in a row, were not monitored."
 
 
 def describe(post_mortem: Json) -> list[str]:
-    first, *later = post_mortem["timeline"]
-    lines = [f"First, at {first}.", *(f"Then at {move}." for move in later[:3])]
-    lines.append(f"Try: {'; '.join(post_mortem['advice'])}.")
-    if post_mortem["healthy_checkpoint"]:
-        lines.append(f"The last healthy checkpoint is checkpoints/step-{post_mortem['healthy_checkpoint']}.")
+    """Lines of plain text. Where there is a command, it is the last."""
+    return [*describe_events(post_mortem), f"Try: {'; '.join(post_mortem['advice'])}.", *describe_retry(post_mortem)]
+
+
+def describe_events(post_mortem: Json) -> list[str]:
+    first, *later = post_mortem["timeline"][:SHOWN_MOVES]
+    lines = [f"First, at {first}.", *(f"Then at {move}." for move in later)]
+    if post_mortem.get("signal") == "none":
+        lines = ["No monitored signal sets this run apart from healthy ones."]
+    if post_mortem.get("monitoring"):
+        lines.append(post_mortem["monitoring"])
     return lines
+
+
+def describe_retry(post_mortem: Json) -> list[str]:
+    healthy = post_mortem["healthy_checkpoint"]
+    if not post_mortem.get("command"):
+        return [f"The last healthy checkpoint is checkpoints/step-{healthy}."] if healthy else []
+    if post_mortem["command_checkpoint"]:
+        lead = f"To go on from step {post_mortem['command_checkpoint']:,}, before the rise began:"
+    elif post_mortem["onset"] and not healthy:
+        lead = "There is no checkpoint from before the rise. To start again:"
+    else:
+        lead = "To start again:"
+    return [lead, post_mortem["command"]]

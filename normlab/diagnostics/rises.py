@@ -24,6 +24,11 @@ HELD_SIGMAS = {2: 5.0, 3: 3.0, 5: 2.0}
 CHANCE = 0.01  # that a run's hard batches fall next to each other often enough to look like a jump
 LONE_SIGMAS = 7.0
 LONE_RISE = 3.0  # nats: one step that is higher than this, with its neighbours at their level, is no hard batch
+# The noise at which one odd document may lift a batch by a nat. In a batch of n documents it weighs 1/n, and the noise
+# is 1/√n, so its effect goes with the square of the noise.
+HARD_BATCH_NOISE = 0.1
+MIN_END_POINTS = 5
+END_ERRORS = 6.0
 CLIMB_ERRORS = 8.0  # standard errors: the best level is the lowest of many, so it is itself some too low
 DIP_WINDOWS = 5  # the longest stretch of easy data, in level windows
 EARLY_WINDOW = 7
@@ -58,10 +63,11 @@ def _jumps(losses: np.ndarray, is_sparse: np.ndarray) -> list[Rise]:
     # A curve may start noisy and flat, or fall steeply: neither is a rise.
     base[:window] = np.maximum(base[:window], levels(losses[: 10 * window])[:window])
     height = losses - base
-    deviation = np.maximum(local_noise(losses) * wander(losses), 1e-3)
+    wandering = wander(losses)
+    deviation = np.maximum(local_noise(losses) * wandering, 1e-3)
     sigmas = height / deviation
-    # A sparse log does not show the next step, so there a lone point may count.
-    may_stand_alone = is_sparse | (height > LONE_RISE)
+    # A sparse log does not show the next step, so there a lone point counts if no hard batch can be that high.
+    may_stand_alone = (is_sparse & (height > (deviation / HARD_BATCH_NOISE) ** 2)) | (height > LONE_RISE)
     beside = np.maximum(np.append(height[1:], 0), np.append(0, height[:-1]))
     is_high = (height > MIN_RISE) & (sigmas > PEAK_SIGMAS) & (may_stand_alone | (beside > height / 3))
     is_held = _is_held(losses, deviation, sigmas, may_stand_alone)
@@ -75,7 +81,22 @@ def _jumps(losses: np.ndarray, is_sparse: np.ndarray) -> list[Rise]:
         start += int(np.argmax((height[start:stop] > MIN_RISE / 2) & (sigmas[start:stop] > 4)))
         is_lasting = stop == len(losses) and height[-1] > MIN_RISE
         jumps.append(Rise(start, stop, float(base[start - 1]), bool(is_lasting)))
-    return jumps
+    # Of losses that wander, fewer are independent, and their median is less sure.
+    return jumps + _step_up_at_the_end(height[-window // 2 :], float(deviation[-1]) * wandering, base)
+
+
+def _step_up_at_the_end(height: np.ndarray, deviation: float, base: np.ndarray) -> list[Rise]:
+    """The last points stay high together, though too few to move the level and none high enough to be a jump."""
+    count = int(np.argmax(np.cumsum(height[::-1] - MIN_RISE / 2))) + 1
+    start = len(base) - count
+    if count < MIN_END_POINTS or start < len(height):
+        return []
+    is_clear = np.median(height[-count:]) > max(MIN_RISE, END_ERRORS * median_error(deviation, count))
+    if not is_clear or np.median(height[-MIN_END_POINTS:]) <= MIN_RISE:
+        return []
+    # The points just before may be a little high by chance.
+    start += int(np.argmax(height[-count:] > np.median(height[-count:]) / 2))
+    return [Rise(start, len(base), float(base[start - 1]), is_lasting=True)]
 
 
 def _stretch_numbers(starts: np.ndarray, marked: np.ndarray) -> np.ndarray:

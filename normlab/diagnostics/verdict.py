@@ -1,4 +1,4 @@
-"""The rule that calls a run stable, spiky, stalled or diverged. docs/diagnose.md states it in words.
+"""The rule that calls a run stable, spiky, stalled or diverged. docs/verdict.md states it in words.
 
 Changing a number or a clause, here or in rises.py, changes what stored verdicts mean: raise RULE_VERSION with it.
 """
@@ -34,6 +34,11 @@ class Verdict:
     reason: str
     spikes: list[int] = field(default_factory=list)  # the first step of each spike that the run recovered from
     rise_step: int | None = None  # of a diverged run: the first step of the rise that it did not recover from
+
+    @property
+    def onset(self) -> int | None:
+        """Where its trouble began: the rise that ended it, or else its first spike."""
+        return self.rise_step if self.rise_step is not None else next(iter(self.spikes), None)
 
 
 def judge(losses: Iterable[SupportsFloat | None], unigram_loss: float | None = None) -> Verdict:

@@ -59,6 +59,10 @@ class History:
         return np.array(self._steps)
 
     @property
+    def first_loss(self) -> float:
+        return self._losses[0]
+
+    @property
     def losses(self) -> np.ndarray:
         """NaN where the loss was not finite."""
         return np.array(self._losses)

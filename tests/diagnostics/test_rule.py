@@ -14,25 +14,12 @@ from scipy.signal import lfilter
 from normlab.common.errors import InputError
 from normlab.diagnostics.verdict import judge, judge_curve
 from normlab.runs.curve import Curve
+from tests.diagnostics.histories import healthy, with_rise, with_spike
 
 seeds = st.integers(0, 10**6)
 lengths = st.sampled_from([400, 2000, 20_000])
 unigram_losses = st.sampled_from([None, 7.5])
 places = st.floats(0.3, 0.9)
-
-
-def healthy(steps, noise=0.03, seed=0, first=11.0, floor=2.5):
-    trend = floor + (first - floor) * np.exp(-30 * np.arange(steps) / steps)
-    return trend + noise * np.random.default_rng(seed).normal(size=steps)
-
-
-def with_spike(losses, step, height, decay):
-    after = np.arange(len(losses) - step + 1)
-    return losses + np.pad(height * np.exp(-after / decay), (step - 1, 0))
-
-
-def with_rise(losses, step, height, duration):
-    return losses + height * np.clip((np.arange(len(losses)) + 2 - step) / duration, 0, 1)
 
 
 def curve(losses, every=1, **known):
@@ -148,6 +135,21 @@ def test_a_lone_high_point_is_a_spike_only_in_a_sparse_log():
     losses[999] += 0.36
     assert judge_curve(curve(losses)).name == "stable"
     assert judge_curve(curve(losses, every=50)).spikes == [50_000]
+
+
+@given(seeds)
+def test_hard_batches_in_a_thinned_log_of_small_batches_are_stable(seed):
+    losses = healthy(300, 0.18, seed)
+    losses[[120, 200]] += [2.0, 1.4]
+    assert judge_curve(curve(losses, every=50)).name == "stable"
+    losses[250] += 5
+    assert judge_curve(curve(losses, every=50)).spikes == [251 * 50]
+
+
+@given(seeds, st.integers(12, 40))
+def test_a_step_up_of_four_times_the_noise_in_the_last_steps(seed, length):
+    verdict = judge(with_rise(healthy(2000, 0.1, seed), 2001 - length, 0.4, 1))
+    assert (verdict.name, verdict.rise_step) == ("diverged", pytest.approx(2001 - length, abs=5))
 
 
 @given(seeds, st.integers(2, 8), st.floats(0.05, 0.3))

@@ -5,15 +5,11 @@ import shutil
 import stat
 from functools import partial
 
-import numpy as np
-import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 
 from normlab.cli import main
-from normlab.diagnostics.first_rule import find_troubles
 from normlab.runs.folder import RunFolder
-from normlab.runs.history import History
 from normlab.training import checkpoints
 from tests.support import column
 
@@ -74,11 +70,3 @@ def test_each_save_has_a_new_draft_name_and_follows_the_umask(runs):
     run = runs.train(*SETTINGS, patch=partial(note_drafts_under_a_umask, runs.folder / "log"))
     assert len(set((runs.folder / "log").read_text().split())) == 2
     assert {stat.S_IMODE(path.stat().st_mode) for path in run.checkpoint_path(10).iterdir()} == {0o640}
-
-
-@pytest.mark.parametrize(("after", "expected"), [(0, [301, 701]), (500, [701]), (800, [])])
-def test_a_checkpoint_searches_only_the_new_steps_for_trouble(after, expected):
-    losses = 2 + np.exp(-np.arange(1000) / 50) + np.random.default_rng(0).normal(0, 0.01, 1000)
-    losses[[300, 700]] += 1.2
-    history = History(4.0, ({"step": step, "loss": loss} for step, loss in enumerate(losses, 1)))
-    assert find_troubles(history, after) == expected

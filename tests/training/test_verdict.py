@@ -1,17 +1,16 @@
-"""Verdicts and post-mortems on real failures, and the rule on curves of known shape."""
+"""Verdicts and post-mortems on real failures."""
 
+import shlex
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from normlab.diagnostics.first_rule import judge
-from normlab.runs.history import History
+from normlab.diagnostics.post_mortem import describe
+from normlab.runs.folder import RunFolder
 from normlab.training import hooks
-from tests.support import column
+from tests.support import column, start_ranks, wait_for
 
 DEEP_POST = ["model.placement=post", "model.n_layer=10", "optim.lr=0.03", "monitor.every=10", "train.steps=300"]
 
@@ -26,6 +25,14 @@ def scale_weights_at(step, name, factor, until=None):
     hooks.BEFORE_STEP.append(fault)
 
 
+def pasted(run):
+    """Runs the post-mortem's last line as a shell would split it, and returns the run that it made."""
+    program, *words = shlex.split(describe(run.summary()["post_mortem"])[-1])
+    assert program == "normlab"
+    assert wait_for(start_ranks(words, 1)) == [0]
+    return RunFolder(run.path.with_name(f"{run.path.name}-retry"))
+
+
 def test_post_ln_stalls_by_collapse_and_is_pruned(runs):
     summary = runs.train(*DEEP_POST, "train.prune=true").summary()
     assert (summary["status"], summary["verdict"]) == ("pruned", "stalled")
@@ -34,6 +41,7 @@ def test_post_ln_stalls_by_collapse_and_is_pruned(runs):
     assert summary["post_mortem"]["step"] <= 10
     assert any("collapsed onto one vector" in line for line in summary["post_mortem"]["timeline"])
     assert "schedule.warmup_steps=100" in summary["post_mortem"]["advice"]
+    assert "start_from" not in summary["post_mortem"]["command"]
 
 
 def test_a_slow_starter_is_not_pruned(runs):
@@ -47,7 +55,7 @@ def test_a_finite_blow_up(runs):
     # Adam bounds each update, so the loss stays finite on any CPU.
     settings = ["optim.lr=3", "optim.weight_decay=0", "optim.clip=0", "schedule.name=constant", "train.steps=20"]
     summary = runs.train(*settings, status=3).summary()
-    assert (summary["verdict"], summary["post_mortem"]["step"]) == ("diverged", 1)
+    assert (summary["verdict"], summary["post_mortem"]["step"]) == ("diverged", 2)
     assert summary["val_loss"] > summary["initial_loss"]
     assert "optim.clip=1" in summary["post_mortem"]["advice"]
 
@@ -62,12 +70,18 @@ def test_fp16_overflow_names_its_step_and_block_and_keeps_a_healthy_checkpoint(r
     assert run.checkpoint_steps() == [found["healthy_checkpoint"]] == [10]
 
 
-def test_a_spike_that_recovers(runs):
+@pytest.mark.slow
+def test_a_spike_that_recovers_and_the_command_that_avoids_it(runs):
     fault = partial(scale_weights_at, 70, "blocks.2.attention.branch.out.weight", 100, until=73)
-    run = runs.train("train.steps=110", "checkpoint.every=20", "checkpoint.keep=1", patch=fault)
+    run = runs.train("train.steps=110", "checkpoint.every=20", "checkpoint.keep=1", name="it's a $run", patch=fault)
     found = run.summary()["post_mortem"]
     assert (run.summary()["verdict"], found["step"], found["layer"]) == ("spiky", 70, 2)
     assert run.checkpoint_steps() == [60, 110]
+
+    again = pasted(run)
+    assert again.summary()["verdict"] == "stable"
+    assert column(again, "loss")[:60] == column(run, "loss")[:60]
+    assert column(again, "lr")[60] == pytest.approx(column(run, "lr")[60] / 3, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -81,12 +95,3 @@ def test_a_spike_that_recovers(runs):
 def test_healthy_runs_short_and_noisy(runs, settings, verdict):
     summary = runs.train(*settings).summary()
     assert (summary["verdict"], summary["post_mortem"]) == (verdict, None)
-
-
-@given(st.integers(100, 2000), st.floats(0, 0.1), st.integers(0, 99), st.sampled_from([(2, "stable"), (4, "stalled")]))
-def test_noise_alone_never_changes_a_verdict(steps, noise, seed, outcome):
-    floor, expected = outcome
-    curve = floor + (6 - floor) * np.exp(-30 * np.arange(steps) / steps)
-    losses = curve + noise * np.random.default_rng(seed).normal(size=steps)
-    history = History(4.0, ({"step": step, "loss": loss} for step, loss in enumerate(losses, 1)))
-    assert judge(history, floor, 0).name == expected

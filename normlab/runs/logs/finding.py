@@ -10,15 +10,17 @@ from pathlib import Path
 
 from normlab.common.errors import InputError
 from normlab.data.files import SourceFile
+from normlab.runs.folder import SUMMARY_FILE
 from normlab.runs.logs import run_folders
 from normlab.runs.logs.csv_files import find_header, read_csv
 from normlab.runs.logs.events import is_event_file, read_events
 from normlab.runs.logs.json_files import is_json_lines, read_json_document, read_json_lines
 from normlab.runs.logs.keys import NoLoss, is_validation
-from normlab.runs.logs.run_folders import METRICS_FILE, SUMMARY_FILE, SWEEP_FILE, has_own_file
+from normlab.runs.logs.run_folders import METRICS_FILE, has_own_file
 from normlab.runs.logs.series import Log, Series, as_log
 from normlab.runs.logs.tables import series_of, wanted_keys
 from normlab.runs.logs.text import is_text_log, read_text_log
+from normlab.runs.sweep_files import SWEEP_FILE
 
 logger = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ from normlab.common.errors import InputError
 from normlab.common.storage import read_json
 from normlab.configs.parsing import read_mapping
 from normlab.data.files import SourceFile
+from normlab.runs.baselines import stored_bigram_loss
 from normlab.runs.curve import Curve
+from normlab.runs.folder import RunFolder
 from normlab.runs.logs.json_files import read_json_lines
 from normlab.runs.logs.series import Log, surviving
 from normlab.runs.logs.tables import ABSENT, Table
+from normlab.runs.sweep_files import SWEEP_FILE, SWEEP_VERSION
 
-SUMMARY_FILE = "summary.json"
-METRICS_FILE = "metrics.jsonl"
-SWEEP_FILE = "sweep.json"
-NEWEST_FORMAT = 1
+METRICS_FILE = RunFolder(Path()).metrics_path.name
 _COLUMNS = ["step", "loss", "batch_unigram_loss", "skipped"]
 
 
@@ -36,28 +36,28 @@ def has_own_file(folder: Path, name: str) -> bool:
 
 def runs_of_sweep(folder: Path) -> list[Path]:
     """Those of its present grid that have started."""
-    paths = [folder / name for name in read_json(folder / SWEEP_FILE, NEWEST_FORMAT)["runs"]]
-    return [path for path in paths if (path / SUMMARY_FILE).is_file()]
+    paths = [folder / name for name in read_json(folder / SWEEP_FILE, SWEEP_VERSION)["runs"]]
+    return [path for path in paths if RunFolder(path).exists()]
 
 
-def read_run_folder(folder: Path) -> Log:
-    summary = read_json(folder / SUMMARY_FILE, NEWEST_FORMAT)
+def read_run_folder(path: Path) -> Log:
+    folder = RunFolder(path)
+    summary = folder.summary()
     curve = replace(
-        _read_metrics(folder / METRICS_FILE),
-        unigram_loss=summary.get("unigram_loss"),
-        bigram_loss=summary.get("bigram_loss"),
+        _read_metrics(folder.metrics_path),
+        unigram_loss=summary.unigram_loss,
+        bigram_loss=stored_bigram_loss(folder, summary),
         warmup_steps=_warmup_steps(folder),
     )
-    if summary.get("steps") and not len(curve.steps):
-        raise InputError(f"{folder / METRICS_FILE} is missing or empty. Restore it from a copy of the folder.")
-    status = summary.get("status")
-    if status not in ("finished", "pruned"):
-        return Log(str(folder), "loss", curve, [f"Its status is {status}: the verdict is on its steps so far."])
-    val_loss = summary.get("val_loss")
-    # Strict JSON has null both for a loss that was not finite and for one that was never measured.
-    if val_loss is None and summary.get("verdict") == "diverged":
+    if summary.steps and not len(curve.steps):
+        raise InputError(f"{folder.metrics_path} is missing or empty. Restore it from a copy of the folder.")
+    if summary.status not in ("finished", "pruned"):
+        return Log(str(path), "loss", curve, [f"Its status is {summary.status}: the verdict is on its steps so far."])
+    val_loss = summary.val_loss
+    # Strict JSON has null both for a loss that was not finite and for one that another trainer never measured.
+    if val_loss is None and summary.verdict == "diverged" and not folder.is_external():
         val_loss = math.nan
-    return Log(str(folder), "loss", replace(curve, val_loss=val_loss))
+    return Log(str(path), "loss", replace(curve, val_loss=val_loss))
 
 
 def _read_metrics(path: Path) -> Curve:
@@ -77,7 +77,7 @@ def _read_metrics(path: Path) -> Curve:
     return Curve(kept_steps, losses[rows], batch_unigram_losses[rows], kept_steps[is_skipped[rows]].tolist())
 
 
-def _warmup_steps(folder: Path) -> int:
+def _warmup_steps(folder: RunFolder) -> int:
     """Read without the schema, since a verdict needs no other key."""
-    path = folder / "config.yaml"
+    path = folder.config_path
     return int(read_mapping(path).get("schedule", {}).get("warmup_steps", 0)) if path.is_file() else 0
