@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--jobs", type=between(1, MAX_JOBS, int), metavar="N", help="models at a time; default: by the cores"
     )
+    parser.add_trust()
     parser.add_out()
     args = parser.parse_intermixed_args(argv)
 
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name := args.model or base.train.weights_from:
         if args.placements or args.depths:
             parser.error("a trained model has its own placement and depth")
-        source = find_model(name)
+        source = find_model(name, args.trust_plugins)
         configs = [trained_config(source, base, seed) for seed in args.seeds]
     elif args.config:
         source = None

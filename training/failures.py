@@ -17,7 +17,7 @@ import psutil
 from filelock import FileLock
 
 from normlab.common.command import NO_ROOM, say
-from normlab.common.errors import EXIT_BAD_INPUT, EXIT_RESUMABLE, InputError, Interruption
+from normlab.common.errors import EXIT_BAD_INPUT, EXIT_RESUMABLE, InputError, Interruption, plugin_failure
 from normlab.common.storage import cache_folder
 
 EXIT_CRASHED = 1
@@ -39,12 +39,12 @@ class Failure:
     time: float
 
 
-def report_once(error: BaseException, rank: int, meeting_file: str | None) -> NoReturn:
+def report_once(error: BaseException, rank: int, path: Path) -> NoReturn:
     """Raises the error with its rank, or exits in silence where another rank has reported it or its cause."""
     mine = Failure(_exit_status(error), _digest(error), time.time())
     is_consequence = isinstance(error, LostRank | KeyboardInterrupt)
     try:
-        reported = _find_or_record(mine, is_consequence, _failures_file(meeting_file))
+        reported = _find_or_record(mine, is_consequence, path)
     except (OSError, NotImplementedError, ValueError):  # no room, no locks or a damaged file: better twice than never
         reported = None
     if reported:
@@ -78,7 +78,8 @@ def _exit_status(error: BaseException) -> int:
     """What `run_command` will make of it."""
     if isinstance(error, Interruption | KeyboardInterrupt) or (isinstance(error, OSError) and error.errno in NO_ROOM):
         return EXIT_RESUMABLE
-    if isinstance(error, InputError) or (isinstance(error, OSError) and error.filename is not None):
+    is_bad_path = isinstance(error, OSError) and error.filename is not None
+    if isinstance(error, InputError) or is_bad_path or plugin_failure(error):
         return EXIT_BAD_INPUT
     return EXIT_CRASHED
 
@@ -88,19 +89,16 @@ def _digest(error: BaseException) -> str:
     return _short_hash(type(error).__name__ + re.sub(r"0x[0-9a-f]+|\d+", "", str(error)))
 
 
-def _failures_file(meeting_file: str | None) -> Path:
+def failures_file(meeting_file: str | None) -> Path:
     """No two jobs that run at the same time have the same one."""
     if meeting_file:
         return Path(f"{meeting_file}.failures")
     if named := os.environ.get("NORMLAB_FAILURES"):
         return Path(named)
-    address = os.environ.get("MASTER_ADDR", "localhost")
+    address = os.environ.get("MASTER_ADDR", "")
     if address in ("localhost", "::1") or address.startswith("127."):
         address = socket.gethostname()
     names = ("MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RESTART_COUNT")
-    if "SLURM_STEP_ID" in os.environ:  # srun's ranks get their address and port only once their checks have passed
-        address = ""
-        names = names[1:]
     return cache_folder() / "failures" / _short_hash(repr([address, *map(os.environ.get, names)]))
 
 

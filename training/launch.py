@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from normlab.training.failures import report_once
+from normlab.training.failures import failures_file, report_once
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,16 @@ class Launch:
     @contextmanager
     def speaking_once(self) -> Iterator[None]:
         """Messages come from rank 0, and an error from the first rank that has it."""
+        if self.world_size == 1:
+            yield
+            return
+        failures = failures_file(self.meeting_file)  # named from the environment, which `export` adds to
         if self.rank:
             logging.getLogger("normlab").setLevel(logging.ERROR)
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
-            if self.world_size == 1:
-                raise
-            report_once(error, self.rank, self.meeting_file)
+            report_once(error, self.rank, failures)
 
     def export(self) -> None:
         """Set the variables that torch and DeepSpeed read."""

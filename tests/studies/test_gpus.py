@@ -52,6 +52,7 @@ def cards_of(monkeypatch):
     return cards_of
 
 
+@pytest.mark.slow
 def test_small_runs_share_cards_and_large_ones_do_not(cards_of):
     small = load_config("pre_rmsnorm")
     assert cards_of(small) == ["3", "5"] * 3

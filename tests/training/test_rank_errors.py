@@ -94,11 +94,11 @@ def test_an_earlier_job_silences_nothing_and_a_missing_token_is_explained(tmp_pa
     monkeypatch.delenv("HF_TOKEN", raising=False)
     for _ in range(2):
         with pytest.raises(InputError, match=r"Rank 9 on .*\.deepspeed_env"):
-            report_once(InputError("Check HF_TOKEN."), 9, str(tmp_path / "job"))
+            report_once(InputError("Check HF_TOKEN."), 9, tmp_path / "job.failures")
         record = tmp_path / "job.failures"
         record.write_text(record.read_text().rpartition(" ")[0] + " 1000.0\n")
     with pytest.raises(InputError, match="Another"):
-        report_once(InputError("Another."), 3, str(tmp_path / "job"))
+        report_once(InputError("Another."), 3, tmp_path / "job.failures")
 
 
 def test_ranks_wait_for_one_that_prepares_but_not_for_a_dead_one(tmp_path, monkeypatch):
