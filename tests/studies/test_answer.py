@@ -11,6 +11,7 @@ from normlab.configs.loading import load_config
 from normlab.runs.folder import RunFolder
 from normlab.runs.sweep_files import SWEEP_VERSION, sweep_output
 from normlab.studies.report.findings import conclude
+from normlab.studies.report.post_mortems import post_mortems
 from normlab.studies.report.recommendation import recommend
 from normlab.studies.report.runs import find_runs
 from tests.studies.simulated import write_grid, write_run
@@ -125,6 +126,10 @@ def test_a_released_run_is_judged_again_and_stays_as_it_is(tmp_path):
     findings = findings_of(tmp_path)
     assert findings.runs[0].outcome == "diverged" and recommend(findings).settings is None
     assert folder.summary()["verdict"] == "stable"
+
+    write_run(tmp_path / "cure", 2.4, {"train.steps": 500, "optim.lr": 7e-5})
+    (lines,) = post_mortems(findings_of(tmp_path)).values()
+    assert any("worked in this sweep: optim.lr=" in line for line in lines)
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def opened(page_file):
     """One page for all tests, as it takes a second to load. It must raise no error, and fetch nothing."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
-        page = browser.new_page(locale="en-US", offline=True)
+        page = browser.new_page(viewport={"width": 1280, "height": 900}, locale="en-US", offline=True)
         problems = []
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
@@ -64,9 +64,9 @@ def opened(page_file):
 @pytest.fixture
 def page(opened):
     page, problems = opened
-    page.set_viewport_size({"width": 1280, "height": 900})
     yield page
     page.keyboard.press("Escape")
+    page.set_viewport_size({"width": 1280, "height": 900})
     assert not problems
 
 
@@ -141,6 +141,8 @@ def test_a_figure_saves_as_svg_and_a_name_stays_text_in_it(page):
     chart.scroll_into_view_if_needed()
     expect(chart.locator(".legendtext", has_text=MARKUP)).to_have_count(1)
     expect(hover_at(page, chart, 0.01, 3.0)).to_contain_text(MARKUP)
+    page.check("#near-best")
+    assert chart.evaluate("chart => chart.layout.yaxis.range") == pytest.approx([1.99, 2.1])
     with page.expect_download() as download:
         chart.get_by_label("Save as SVG").click()
     assert download.value.suggested_filename.endswith(".svg")
@@ -150,6 +152,9 @@ def test_a_figure_saves_as_svg_and_a_name_stays_text_in_it(page):
 def test_at_390_px_a_runs_name_verdict_and_loss_are_visible_together(page):
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
+    page.wait_for_function("() => document.querySelector('#side-lines .main-svg').clientWidth < 390")
+    first, second = (chart.bounding_box() for chart in page.locator("#side-lines .chart").all())
+    assert first["height"] > 200 and second["y"] >= first["y"] + first["height"]
     for cell in page.locator("#run-table tbody tr").first.locator("> *").all()[:3]:
         box = cell.bounding_box()
         assert box["x"] >= 0 and box["x"] + box["width"] <= 390

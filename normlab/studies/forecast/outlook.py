@@ -141,7 +141,8 @@ def _doubts(ladder: list[Rung], reach: Extrapolation, differences: list[str], la
         if reach[key] > limit
     ]
     if differences:
-        doubts.append(f"the target differs from the ladder in {', '.join(differences)}")
+        names = ["a plug-in's code" if key.endswith("_sha256") else key for key in differences]
+        doubts.append(f"the target differs from the ladder in {', '.join(dict.fromkeys(names))}")
     if (seeds := min(rung.seeds for rung in ladder)) < TESTED_SEEDS:
         doubts.append(f"a rung has {seeds} seed(s), and {TESTED_SEEDS} are tested")
     if law and law.holdout_ratio is None:

@@ -22,7 +22,8 @@ DECISIVE = ("schedule.warmup_steps", "model.init", "model.norm", "model.mup", "o
 
 
 def block_params(model: ModelConfig) -> int:
-    return sum(shape.numel() for name, shape in parameter_shapes(model, 1).items() if name.startswith("blocks."))
+    shapes = parameter_shapes(model.without_plugins(), 1)  # a stored run's plug-ins are not loaded
+    return sum(shape.numel() for name, shape in shapes.items() if name.startswith("blocks."))
 
 
 def recipe_of(config: RunConfig) -> Json:

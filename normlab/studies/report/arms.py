@@ -13,7 +13,7 @@ from normlab.common.storage import Json
 from normlab.studies.report import statistics
 from normlab.studies.report.naming import full_name
 from normlab.studies.report.runs import RATE, SEED, WARMUP, Run
-from normlab.studies.sweep.identity import is_execution_key
+from normlab.studies.sweep.identity import idle_digest_keys, is_execution_key
 
 USABLE_SHARE = 0.9  # of what the best rate gains over the unigram loss
 NEAR_BEST = 0.01  # of the best loss
@@ -258,6 +258,7 @@ class Family:
 def distinguishing_keys(runs: list[Run], grid_keys: list[str]) -> list[str]:
     """The grid's keys, and any other that can change a result and in which the runs differ."""
     ignored = [SEED, "model.custom_placements", *(f"{key}." for key in grid_keys)]  # a placement is told by its name
+    ignored += idle_digest_keys([run.config for run in runs])
     if len({run.summary.get("data_sha256", run.name) for run in runs if run.is_done}) == 1:
         ignored.append("data.")
     keys = dict.fromkeys(key for run in runs for key in run.settings)

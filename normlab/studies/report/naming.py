@@ -11,6 +11,7 @@ from normlab.runs.folder import RunFolder
 from normlab.studies.report.runs import Run
 from normlab.studies.sweep.identity import is_built_in, placement_definition, resolved_settings
 
+TAG_MARK = "#"
 FULL_NAMES = {
     "post": "Post-LN",
     "pre": "Pre-LN",
@@ -64,7 +65,7 @@ def with_distinct_placements(runs: list[Run], target: ModelConfig | None = None)
         model = run.config.model
         if len(definitions[model.placement]) == 1 or owners.get(model.placement) == _definition(model):
             return run
-        name = f"{model.placement}#{hashlib.sha256(_definition(model).encode()).hexdigest()[:4]}"
+        name = f"{model.placement}{TAG_MARK}{hashlib.sha256(_definition(model).encode()).hexdigest()[:4]}"
         rows = model.custom_placements | {name: model.layout}
         renamed = model.model_copy(update={"placement": name, "custom_placements": rows})
         return replace(run, config=run.config.model_copy(update={"model": renamed}))

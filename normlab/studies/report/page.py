@@ -29,7 +29,7 @@ SCRIPTS = ("charts.js", "run_charts.js", "run_table.js", "run_dialog.js", "side_
 LOSS_BUDGET = 300_000
 LAYER_BUDGET = 1_500_000
 LOSS_POINTS = (200, 2000)  # the least and the most for one run
-LAYER_COLUMNS = (FIRST_LOOKS + 6, 200)
+LAYER_COLUMNS = (FIRST_LOOKS + 10, 200)
 FIRST_CHOICES = 4
 
 

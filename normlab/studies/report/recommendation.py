@@ -1,10 +1,9 @@
 """What a report opens with: one choice, how sure it is, and what failed."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 from normlab.common.storage import Json
-from normlab.studies.report.arms import Arm, grouped
+from normlab.studies.report.arms import Arm, Family, grouped
 from normlab.studies.report.findings import Findings, failure_sentences, interval, listed
 from normlab.studies.report.naming import full_name
 from normlab.studies.report.ranking import Ranking
@@ -37,8 +36,9 @@ def recommend(findings: Findings) -> Recommendation:
         advice = "Try lower rates, a longer warmup or more steps."
         return Recommendation(None, f"{headline} {advice}", {"What failed": _what_failed(findings, ranking)})
     warmup = f"with {leader.warmup:,} warmup steps" if leader.warmup else "without warmup"
+    family = next(family for family in findings.families if leader in family.arms)
     details = {
-        "Why": _why(leader),
+        "Why": _why(leader, family),
         "How sure": _how_sure(ranking),
         "What failed": _what_failed(findings, ranking),
     }
@@ -61,7 +61,7 @@ def _conditions(arm: Arm) -> str:
     return f"at {size}, after {tokens:,} tokens, under {arm.conditions}"
 
 
-def _why(leader: Arm) -> str:
+def _why(leader: Arm, family: Family) -> str:
     text = f"It reached a validation loss of {leader.loss:.3f} {_conditions(leader)}."
     bigram_loss = leader.example.summary.get("bigram_loss")
     if bigram_loss and leader.loss < bigram_loss:
@@ -69,6 +69,8 @@ def _why(leader: Arm) -> str:
     low, high = leader.near_best_rates or (0, 0)
     if low < high:
         text += f" Rates from {low:g} to {high:g} come within 1% of its loss."
+    if family.least_warmup is not None and family.least_warmup < leader.warmup:
+        text += f" With {family.least_warmup:,} warmup steps it comes within 5%."
     if spiky := sum(run.outcome == "spiky" for run in leader.best_runs):
         text += f" It had loss spikes in {spiky} of {len(leader.best_runs)} seeds, and recovered."
     return text
@@ -86,7 +88,7 @@ def _how_sure(ranking: Ranking) -> str:
 
     unproven = [ranking.names[arm] for arm, gap in ranking.differences.items() if not gap.is_clear]
     text = "Fairly sure" if unproven else "Sure"
-    text += f": it trained on all {seeds} seeds"
+    text += f" at this size and length. It trained on all {seeds} seeds"
     if reliable:
         rival, gap = next(iter(reliable.items()))
         text += f", and leads {ranking.names[rival]}, the next best, by {interval(gap)}."
@@ -116,7 +118,7 @@ def _what_failed(findings: Findings, ranking: Ranking) -> str:
         counts = [f"{len(group)} of {_placement(group[0])}" for group in grouped(others, _placement)]
         kinds = " or ".join(sorted({run.outcome for run in others}))
         sentences.append(f"With other rates or settings, {len(others)} run(s) {kinds}: {listed(counts)}.")
-    if crashes := Counter(run.outcome for run in findings.every_run)["crashed"]:
+    if crashes := sum(run.outcome == "crashed" for run in findings.every_run):
         sentences.append(f"{crashes} run(s) crashed.")
     return " ".join(sentences) or "Nothing."
 

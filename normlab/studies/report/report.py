@@ -20,7 +20,7 @@ from normlab.studies.report.recommendation import Recommendation, recommend
 from normlab.studies.report.runs import Run, find_runs
 
 TERMINAL_RUNS = 32  # a longer table is left to the page
-TERMINAL_ARMS = 16
+TERMINAL_ARMS = 12
 TERMINAL_WIDTH = 110
 
 
@@ -34,7 +34,7 @@ def write_report(paths: Sequence[str | Path], out: Path) -> str:
     recommendation = recommend(findings)
     failures = post_mortems(findings)
     output = folders.report_output(out)
-    output.write_record(_as_json(findings, recommendation, out), folders.REPORT_VERSION)
+    output.write_record(_as_json(findings, recommendation, failures, out), folders.REPORT_VERSION)
     output.write("report.csv", tables.runs_csv(findings))
     if findings.best and is_sweep:
         folders.sweep_output(out).write(folders.BEST_FILE, _best_config(findings.best, out))
@@ -55,7 +55,7 @@ def _write_figures(findings: Findings, output: OutputFolder) -> None:
         output.remove(pattern, keep=written)
 
 
-def _as_json(findings: Findings, recommendation: Recommendation, out: Path) -> Json:
+def _as_json(findings: Findings, recommendation: Recommendation, failures: dict[Run, list[str]], out: Path) -> Json:
     def contest_entry(contest: Contest) -> Json:
         gaps = {arm: dataclasses.asdict(gap) for arm, gap in contest.differences.items()}
         return {
@@ -73,7 +73,7 @@ def _as_json(findings: Findings, recommendation: Recommendation, out: Path) -> J
         "warnings": findings.warnings,
         "best_run": os.path.relpath(best.path, out) if best else None,
         "contests": [contest_entry(contest) for contest in findings.contests],
-        "runs": [tables.run_entry(run, findings) for run in findings.every_run],
+        "runs": [tables.run_entry(run, findings) | {"explanation": failures.get(run)} for run in findings.every_run],
     }
 
 
@@ -109,12 +109,13 @@ def _arm_tables(findings: Findings) -> list[str]:
     room = TERMINAL_ARMS
     for contest in contests:
         table = tables.arms_table(contest, findings, is_brief=True)
+        if texts and len(table.rows) > room:
+            break
         table.rows = table.rows[:room]
-        if table.rows:
-            texts.append(f"{title_of(contest)}\n{table.as_text()}")
+        texts.append(f"{title_of(contest)}\n{table.as_text()}")
         room -= len(table.rows)
-    if len(findings.arms) > TERMINAL_ARMS:
-        texts.append(f"The report has {len(findings.arms) - TERMINAL_ARMS} more arm(s).")
+    if left_out := len(findings.arms) - (TERMINAL_ARMS - room):
+        texts.append(f"The report has {left_out} more arm(s).")
     return texts
 
 

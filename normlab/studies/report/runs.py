@@ -16,7 +16,7 @@ from normlab.configs.loading import flatten
 from normlab.configs.schema import RunConfig
 from normlab.diagnostics.outcome import rejudged
 from normlab.runs import sweep_files as folders
-from normlab.runs.folder import RunFolder
+from normlab.runs.folder import EXTERNAL, RunFolder
 from normlab.runs.history import History
 
 RATE, WARMUP, SEED = "optim.lr", "schedule.warmup_steps", "train.seed"
@@ -191,7 +191,7 @@ def find_runs(paths: Sequence[str | Path]) -> RunSet:
 
 
 def _is_external(summary: Json) -> bool:
-    return summary.get("trainer") == "external"
+    return summary.get("trainer") == EXTERNAL
 
 
 def _is_whole(summary: Json) -> bool:

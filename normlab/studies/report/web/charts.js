@@ -58,8 +58,11 @@ function logAxis(title, values) {
 }
 
 // `height` is that of the axes: the title and the legend get room of their own.
-function draw(element, title, traces, { height = 240, ...layout }) {
+function draw(element, title, givenTraces, givenLayout) {
   startPlotly();
+  element.redraw = () => draw(element, title, givenTraces, givenLayout);
+  const { height = 240, ...layout } = structuredClone(givenLayout);
+  const traces = structuredClone(givenTraces);
   const width = element.clientWidth;
   const titleLines = wrapped(title, width - 70); // clear of the buttons
   const top = 30 + LINE_HEIGHT * titleLines.length;
@@ -73,17 +76,24 @@ function draw(element, title, traces, { height = 240, ...layout }) {
   const bottom = 50 + (isOneColumn ? legendHeight : legendHeight / 2);
   const fullLayout = {
     title: { text: titleLines.join("<br>"), font: { size: 12 }, x: 0.01, y: 1, yanchor: "top", pad: { t: 20 } },
+    width,
     height: top + height + bottom,
     margin: { l: 50, r: 10, t: top, b: bottom },
     font: { family: "system-ui, sans-serif", size: 11, color: "#1a1a1a" },
     showlegend: legendHeight > 0,
-    legend: { orientation: isOneColumn ? "v" : "h", x: 0, y: -44 / height, yanchor: "top", maxheight: 1000 },
+    legend: {
+      orientation: isOneColumn ? "v" : "h",
+      x: 0,
+      y: -44 / height,
+      yanchor: "top",
+      maxheight: 1000,
+      tracegroupgap: 0,
+    },
     hoverlabel: { namelength: -1 },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger must be able to scroll past
     ...layout,
   };
   return Plotly.newPlot(element, traces, fullLayout, {
-    responsive: true,
     displaylogo: false,
     displayModeBar: true,
     modeBarButtons: [[saveButton(title), "resetScale2d"]],
@@ -165,6 +175,10 @@ function drawLineChart(element, chart) {
     xaxis.tickvals = x;
   }
   const yaxis = axis(chart.y_label, chart.y_range ? { range: chart.y_range } : {});
+  if (isRate && document.getElementById("near-best").checked) {
+    const best = Math.min(...chart.lines.flatMap((line) => line.low));
+    yaxis.range = [0.995 * best, 1.05 * best];
+  }
   return draw(element, chart.title, traces, { xaxis, yaxis });
 }
 
@@ -210,6 +224,15 @@ function drawStabilityMap(element, chart) {
     yaxis: axis("warmup", ticks(chart.warmups)),
     annotations,
   });
+}
+
+// Titles and legends are wrapped for one width, so a chart is drawn again when that changes.
+function redrawResizedCharts() {
+  for (const element of document.querySelectorAll(".chart")) {
+    if (element.redraw && element.clientWidth > 0 && element.clientWidth !== element.layout.width) {
+      element.redraw();
+    }
+  }
 }
 
 // A chart is drawn only once it is near the screen, so that a page with hundreds opens quickly.

@@ -1,9 +1,23 @@
 "use strict";
 
+function drawFigure(element) {
+  const chart = report.figures[element.dataset.figure];
+  const drawChart = chart.kind === "stability" ? drawStabilityMap : drawLineChart;
+  drawChart(element, chart);
+}
+
 setUpRunTable();
 setUpSideBySide();
 for (const element of document.querySelectorAll("[data-figure]")) {
-  const chart = report.figures[element.dataset.figure];
-  const drawChart = chart.kind === "stability" ? drawStabilityMap : drawLineChart;
-  whenNearScreen(element, () => drawChart(element, chart));
+  whenNearScreen(element, () => drawFigure(element));
 }
+
+document.getElementById("near-best")?.addEventListener("change", () => {
+  document.querySelectorAll('[data-kind="rate"]:not(:empty)').forEach(drawFigure);
+});
+
+let resizeTimer;
+window.addEventListener("resize", () => {
+  clearTimeout(resizeTimer);
+  resizeTimer = setTimeout(redrawResizedCharts, 200);
+});
