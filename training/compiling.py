@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 # What compiling saves in a block on a CPU, and what it costs from a cold cache: see docs/benchmarks.md.
 SAVED_PER_BLOCK_S = 1e-3
-SAVED_PER_ACTIVATION_S = 5e-8
+SAVED_PER_ACTIVATION_S = 6e-8  # with RMSNorm or RoPE, which are chains of small operators
+SAVED_PER_CLASSIC_ACTIVATION_S = 5e-9
 COMPILING_S = 20
 GRAPHED_ACTIVATIONS = 1 << 21  # up to this many in a block's input, a GPU waits for its kernels to be launched
 GRAPHED_BLOCKS = 100  # each is recorded apart, and torch gives up at 128
@@ -44,7 +45,9 @@ def should_compile(config: RunConfig, device: torch.device, stage: int, bf16_wei
 
 
 def _seconds_saved_on_a_cpu(config: RunConfig) -> float:
-    per_block = SAVED_PER_BLOCK_S + SAVED_PER_ACTIVATION_S * _activations(config)
+    is_classic = config.model.norm == "layernorm" and config.model.position == "learned"
+    per_activation = SAVED_PER_CLASSIC_ACTIVATION_S if is_classic else SAVED_PER_ACTIVATION_S
+    per_block = SAVED_PER_BLOCK_S + per_activation * _activations(config)
     return config.train.steps * config.model.n_layer * per_block
 
 

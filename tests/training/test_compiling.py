@@ -78,8 +78,8 @@ def test_under_stage_3_a_compiled_block_lets_go_of_its_weights(runs):
 @pytest.mark.parametrize(
     ("name", "overrides", "device", "stage", "expected"),
     [
-        ("shakespeare_nanogpt", [], CPU, 0, True),
-        ("shakespeare_nanogpt", ["train.steps=100"], CPU, 0, False),
+        ("pre_rmsnorm", ["train.steps=2000"], CPU, 0, True),
+        ("pre_rmsnorm", [], CPU, 0, False),
         ("gpt_7b", [], GPU, 3, True),
         ("gpt_7b", ["train.compile=false"], GPU, 1, False),
     ],
@@ -90,7 +90,7 @@ def test_auto_compiles_where_it_pays(name, overrides, device, stage, expected):
 
 def test_without_a_compiler_auto_says_so_and_true_is_refused(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not should_compile(load_config("shakespeare_nanogpt"), CPU, 0, False)
+    assert not should_compile(load_config("pre_rmsnorm", ["train.steps=2000"]), CPU, 0, False)
     assert "needs a C++ compiler" in caplog.text
     with pytest.raises(InputError, match="no-such-compiler"):
         should_compile(load_config("shakespeare_nanogpt", ["train.compile=true"]), CPU, 0, False)

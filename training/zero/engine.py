@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,6 +84,8 @@ class ZeroEngine:
         engine, *_ = deepspeed.initialize(model=objective, optimizer=NoUpdate(parameters), config=settings)
         if self.group.world_size == 1 and self.setup.zero_stage == 0:
             engine.enable_backward_allreduce = False  # it would copy every gradient twice, for nothing
+        if self.setup.zero_stage == 0:
+            engine.zero_grad = partial(_clear_gradients, parameters)  # its own walks all modules, at each step
         return engine
 
     def load_weights(self, weights: WeightSource) -> None:
@@ -120,8 +123,7 @@ class ZeroEngine:
     def finish_step(self) -> None:
         """Hands the master weights to the model on every rank, and clears the gradients."""
         self.deepspeed.step()
-        for parameter in self._unsharded:
-            parameter.grad = None
+        _clear_gradients(self._unsharded)
 
     def check_shards(self) -> None:
         check_shards(self.shards, self.model, self.group)
@@ -142,3 +144,8 @@ class ZeroEngine:
 
     def logits(self, tokens: Tensor, in_fp32: bool = False) -> Tensor:
         return self.deepspeed(tokens, logits_only=True, in_fp32=in_fp32)
+
+
+def _clear_gradients(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
