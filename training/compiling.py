@@ -35,7 +35,7 @@ def should_compile(config: RunConfig, device: torch.device, stage: int, bf16_wei
     elif stage == 3:  # a compiled block would keep autocast's copies of its gathered weights
         wanted = device.type == "cuda" and bf16_weights
     else:
-        wanted = device.type == "cuda" or _seconds_saved_on_a_cpu(config) > COMPILING_S
+        wanted = device.type == "cuda" or pays_on_a_cpu(config)
     if wanted and (missing := _missing_tool()):
         if config.train.compile is True:
             raise InputError(f"train.compile needs {missing}. Install it, or set train.compile=false.")
@@ -44,11 +44,11 @@ def should_compile(config: RunConfig, device: torch.device, stage: int, bf16_wei
     return wanted
 
 
-def _seconds_saved_on_a_cpu(config: RunConfig) -> float:
+def pays_on_a_cpu(config: RunConfig) -> bool:
     is_classic = config.model.norm == "layernorm" and config.model.position == "learned"
     per_activation = SAVED_PER_CLASSIC_ACTIVATION_S if is_classic else SAVED_PER_ACTIVATION_S
     per_block = SAVED_PER_BLOCK_S + per_activation * _activations(config)
-    return config.train.steps * config.model.n_layer * per_block
+    return config.train.steps * config.model.n_layer * per_block > COMPILING_S
 
 
 def _activations(config: RunConfig) -> int:

@@ -10,7 +10,6 @@ import torch
 from normlab.common import torch_internals
 from normlab.common.devices import DTYPES
 from normlab.common.memory import LARGE_STREAM_BYTES
-from normlab.configs.registry import BLOCKS
 from normlab.configs.schema import RunConfig
 from normlab.diagnostics import activations
 from normlab.model.attention import Scope, rotation_at
@@ -37,9 +36,9 @@ def state_bytes(params: int, stage: int, world_size: int) -> float:
 def has_bf16_weights(config: RunConfig, precision: str, stage: int) -> bool:
     """The sharded stages have a master copy, so the model can compute with bf16 matrices.
 
-    A plug-in's block might use a matrix outside autocast, and offloaded weights must all have one type.
+    A plug-in might use a matrix outside autocast, and offloaded weights must all have one type.
     """
-    return precision == "bf16" and stage > 0 and config.model.placement not in BLOCKS and not config.offloads("param")
+    return precision == "bf16" and stage > 0 and not config.model.plugin_digests and not config.offloads("param")
 
 
 class Footprint:

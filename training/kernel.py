@@ -30,7 +30,8 @@ class KernelWatch:
         self.model = model
         self.setup = setup
         self.name: str | None = None
-        self._compiling = setup.compile  # the first pass of a compiled model is mostly the compiler's operators
+        # The first pass of a compiled model is mostly the compiler's operators.
+        self._compiling = setup.compile and setup.device.type == "cuda"
 
     @contextmanager
     def watching(self) -> Iterator[None]:

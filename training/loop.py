@@ -4,7 +4,7 @@ import gc
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import torch
@@ -20,8 +20,9 @@ from normlab.training.facts import run_facts
 from normlab.training.group import Group
 from normlab.training.preflight import Job
 from normlab.training.pruning import is_hopeless
-from normlab.training.recorder import Recorder
+from normlab.training.recorder import EarlierSteps, Recorder
 from normlab.training.restoring import restore
+from normlab.training.state import TrainState
 from normlab.training.step import Trainer
 from normlab.training.stopping import StopRequest
 from normlab.training.zero.engine import ZeroEngine
@@ -31,9 +32,15 @@ SHARING_DELAY_S = 65  # NFS may deny a new file or folder for a minute
 
 def train(job: Job, group: Group, stop: StopRequest) -> Summary:
     """Run, or resume, a job on this rank."""
-    config = job.config
     _require_shared_folder(job, group)
     state, earlier = restore(job, group)
+    with closing(state.engine):
+        return _take_steps(job, state, earlier, stop)
+
+
+def _take_steps(job: Job, state: TrainState, earlier: EarlierSteps, stop: StopRequest) -> Summary:
+    config = job.config
+    group = state.engine.group
     trainer = Trainer(job, state, stop)
     checkpoints = CheckpointWriter(state, job.folder)
     val_rows = validation_rows(job.corpus, config.model.seq_len, config.train.eval_tokens)

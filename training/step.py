@@ -65,6 +65,8 @@ class Trainer:
         config = self.config
         state = self.state
         batch = self.loader.batch(step)
+        if not self.kernel.name:
+            self._find_compiled_kernel(batch)
         totals = self._compute_gradients(step, batch)
         self.must_stop = totals.must_stop
         self.must_save = totals.must_save
@@ -111,3 +113,11 @@ class Trainer:
         sums = group.sum(torch.cat([means, engine.local_grad_squares()])).cpu().numpy()
         mean_loss, unigram_loss, stop_requests, save_requests = sums[: len(means)].tolist()
         return Totals(mean_loss, unigram_loss, sums[len(means) :] / scale**2, stop_requests > 0, save_requests > 0)
+
+    def _find_compiled_kernel(self, batch: Batch) -> None:
+        """On a CPU, compiled code calls the kernel that an eager pass picks, but out of the profiler's sight."""
+        engine = self.state.engine
+        if engine.setup.compile and engine.setup.device.type == "cpu":
+            with engine.inference(eager=True), self.kernel.watching():
+                engine.model.train()  # dropout rules out the flash kernel
+                engine.summed_loss(next(iter(batch.micro_batches.values()))[:1])

@@ -86,6 +86,9 @@ MOVED_MODULES = {
 
 # By released module: the names that are not in its successor, as "module" or "module:new_name".
 MOVED_NAMES = {
+    "normlab.training.monitor": {"Monitor": "normlab.diagnostics.activations:DecoderActivations"},
+    "normlab.training.parameter_measures": {"ParameterMeasures": "normlab.compat.monitor"},
+    "normlab.tools.probing": {"gradient_measures": "normlab.compat.monitor"},
     "normlab.training.deepspeed_config": {"BUCKET_ELEMENTS": "normlab.training.footprint"},
     "normlab.configs.schema": {
         "OWNED_DEEPSPEED_KEYS": "normlab.configs.deepspeed_section",

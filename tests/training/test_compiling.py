@@ -70,7 +70,7 @@ def note_what_is_kept():
 def test_under_stage_3_a_compiled_block_lets_go_of_its_weights(runs):
     limits = ["param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size"]
     settings = [*SETTINGS, *(f"deepspeed.zero_optimization.stage3_{limit}=0" for limit in limits)]
-    run = runs.train(*settings, "train.zero_stage=3", ranks=2, patch=note_what_is_kept)
+    run = runs.train(*settings, "train.zero_stage=3", "model.placement=pre", ranks=2, patch=note_what_is_kept)
     assert column(run, "kept")[-1] == [0, 28] and column(run, "graphs")[-1][1] == 0
     assert_equals_plain_loop(run)
 

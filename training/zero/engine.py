@@ -128,6 +128,11 @@ class ZeroEngine:
     def check_shards(self) -> None:
         check_shards(self.shards, self.model, self.group)
 
+    def close(self) -> None:
+        """ZeRO's hooks would keep the model in memory for as long as the process lives."""
+        if self.setup.zero_stage:
+            self.deepspeed.destroy()
+
     @contextmanager
     def inference(self, eager: bool = False) -> Iterator[None]:
         """No gradients and no dropout. Every rank must make the same forward passes."""

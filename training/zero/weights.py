@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from normlab.common.storage import Json
-from normlab.configs.registry import BLOCKS, NORMS
 from normlab.configs.schema import RunConfig
 from normlab.model.decoder import Decoder
 from normlab.training.group import Group
@@ -31,7 +30,7 @@ def build_unfilled(config: RunConfig, vocab_size: int, setup: Setup, deepspeed_c
             model = build()
         # One gather per block, not one per matrix.
         deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in model.blocks}))
-    elif config.model.norm in NORMS or config.model.placement in BLOCKS:
+    elif config.model.plugin_digests:
         with torch.device(setup.device):  # a plug-in may compute other tensors than its parameters
             model = build()
     else:

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import torch
 
-from normlab.common.devices import DTYPES
+from normlab.common.devices import DTYPES, pick_device
 from normlab.common.errors import InputError
 from normlab.common.storage import Json
 from normlab.configs.loading import with_changes
@@ -19,6 +19,7 @@ from normlab.perf.bench.trainers import train_normlab, train_transformers
 from normlab.perf.bench.turns import Contender, race, started
 from normlab.runs.folder import RunFolder
 from normlab.runs.provenance import hardware, versions
+from normlab.training.compiling import pays_on_a_cpu
 from normlab.training.costs import GPUS, flops_per_token, gpu_named
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,10 @@ _FACTS = ("params", "device", "precision", "zero_stage", "compiled", "threads", 
 
 
 def benchmark(config: RunConfig, parts: Sequence[str], seconds: float, scratch: Path) -> Benchmark:
-    endless = {"train.steps": 10**9, "train.eval_every": 0, "checkpoint.every": 0, "train.max_minutes": None}
+    endless: Json = {"train.steps": 10**9, "train.eval_every": 0, "checkpoint.every": 0, "train.max_minutes": None}
     quiet = {"monitor.first_steps": 1, "monitor.profile_steps": [], "train.prune": False, "train.start_from": None}
+    if config.train.compile == "auto" and pick_device(0).type == "cpu" and not pays_on_a_cpu(config):
+        endless["train.compile"] = False  # as in the run itself, which is not endless
     config = _changed(config, endless | quiet, scratch / "normlab")
     with started(train_normlab, config) as ours:
         summary = RunFolder(Path(config.out_dir)).summary()

@@ -11,6 +11,7 @@ from normlab.perf.plan.records import Fit, Plan
 from normlab.training.costs import GPUS, flops_per_token, gpu_named
 from normlab.training.footprint import USABLE_SHARE, Footprint, has_bf16_weights
 from normlab.training.hardware import choose_precision
+from normlab.training.optim.trial import traits_of
 from normlab.training.preflight import choose_micro_batch_size
 from normlab.training.traffic import bytes_per_step
 
@@ -96,7 +97,7 @@ def _fit(config: RunConfig, footprint: Footprint, target: Target) -> Fit | None:
     largest = choose_micro_batch_size(unset, target.ranks)
     share = config.train.batch_size // target.ranks
     sizes = [size for size in range(largest, 0, -1) if share % size == 0]
-    if target.ranks == 1:
+    if target.ranks == 1 or (config.optim.plugin_sha256 and not traits_of(config.optim).is_element_wise):
         stage_groups = [[0]]
     elif target.device == "cuda":
         stage_groups = [[1, 2], [3]]
