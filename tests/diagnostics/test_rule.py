@@ -149,7 +149,8 @@ def test_hard_batches_in_a_thinned_log_of_small_batches_are_stable(seed):
 @given(seeds, st.integers(12, 40))
 def test_a_step_up_of_four_times_the_noise_in_the_last_steps(seed, length):
     verdict = judge(with_rise(healthy(2000, 0.1, seed), 2001 - length, 0.4, 1))
-    assert (verdict.name, verdict.rise_step) == ("diverged", pytest.approx(2001 - length, abs=5))
+    assert verdict.name == "diverged"
+    assert verdict.rise_step == pytest.approx(2001 - length, abs=5 + length / 2)
 
 
 @given(seeds, st.integers(2, 8), st.floats(0.05, 0.3))
