@@ -10,13 +10,13 @@ from PIL import Image, ImageDraw, ImageFont
 
 from normlab.runs.thinning import FIRST_LOOKS, notable_rows, robust_range, step_edges
 
-WIDTH = 640
-LEFT = 52
-RIGHT = 540  # of the cells; the colour bar follows
+WIDTH = 400  # near the size at which TensorBoard shows it, so that its text stays legible
+LEFT = 40
+RIGHT = 316  # of the cells; the colour bar follows
 TOP = 44
-CELLS_HEIGHT = 288
-START_WIDTH = 100  # of the panel that magnifies the first steps
-PANEL_GAP = 28
+CELLS_HEIGHT = 224
+START_WIDTH = 56  # of the panel that magnifies the first steps
+PANEL_GAP = 16
 MOST_COLUMNS = 120
 VIRIDIS = np.array([(68, 1, 84), (59, 82, 139), (33, 145, 140), (94, 201, 98), (253, 231, 37)])
 NOT_FINITE = (187, 187, 187)
@@ -33,7 +33,7 @@ def draw_layers(name: str, values: np.ndarray, steps: list[int]) -> np.ndarray |
     colours = _colours(np.log(values[kept].clip(low, high) / low) / math.log(high / low))
 
     picture = _Picture(blocks=values.shape[1])
-    picture.text(LEFT, 14, f"{name} by block and step (log colours; grey is not finite)", "lm")
+    picture.text(4, 12, f"{name} (log colours; grey is not finite)", "lm")
     if len(kept) > FIRST_LOOKS and steps[-1] > 10 * steps[FIRST_LOOKS - 1]:
         picture.panel(colours[:FIRST_LOOKS], kept_steps[:FIRST_LOOKS], LEFT, LEFT + START_WIDTH, "first steps")
         picture.panel(colours, kept_steps, LEFT + START_WIDTH + PANEL_GAP, RIGHT, "step")
@@ -65,7 +65,7 @@ class _Picture:
         self.bottom = TOP + blocks * self.row_height
         self.image = Image.new("RGB", (WIDTH, self.bottom + 48), "white")
         self.draw = ImageDraw.Draw(self.image)
-        self.font = ImageFont.load_default(15)
+        self.font = ImageFont.load_default(12)
 
     def text(self, x: float, y: float, text: str, anchor: str) -> None:
         self.draw.text((x, y), text, "black", self.font, anchor)
@@ -78,7 +78,7 @@ class _Picture:
         if self.row_height >= 4:
             cells[:: self.row_height] = 255  # a white line between blocks
         self.image.paste(Image.fromarray(cells), (left, TOP))
-        for step in _round_steps(steps[0], steps[-1], (right - left) // 70 + 1):
+        for step in _round_steps(steps[0], steps[-1], (right - left) // 60 + 1):
             x = left + (step - edges[0]) / (edges[-1] - edges[0]) * (right - left)
             self.draw.line([(x, self.bottom), (x, self.bottom + 4)], "black")
             self.text(x, self.bottom + 14, f"{step:,}", "mm")

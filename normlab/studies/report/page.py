@@ -20,6 +20,7 @@ from normlab.studies.report import charts, tables
 from normlab.studies.report.arms import grouped, spelled
 from normlab.studies.report.findings import Findings, title_of
 from normlab.studies.report.naming import full_name, short_name
+from normlab.studies.report.post_mortems import ends_with_command
 from normlab.studies.report.recommendation import Recommendation
 from normlab.studies.report.runs import Run
 
@@ -56,6 +57,7 @@ def render_page(findings: Findings, recommendation: Recommendation, post_mortems
         choices=_choices(findings),
         rows=[_row(run, looks[run]) for run in runs],
         post_mortems=post_mortems,
+        ends_with_command=ends_with_command,
         data=_as_script(data),
         run_data=[_as_script(_run_data(run, findings, looks[run], post_mortems.get(run, []))) for run in runs],
         css=_web_file("report.css"),
@@ -134,6 +136,7 @@ def _run_data(run: Run, findings: Findings, look: dict, post_mortem: list[str]) 
         "baselines": charts.baselines_of(run),
         "layers": {name: data for name, data in layers.items() if data},
         "postMortem": post_mortem,
+        "endsWithCommand": ends_with_command(run),
         "settings": {} if run.is_external else {key: spelled(value) for key, value in run.settings.items()},
         "variedKeys": findings.keys,
         "summary": {key: spelled(value) for key, value in facts.items()},

@@ -27,6 +27,11 @@ def post_mortems(findings: Findings) -> dict[Run, list[str]]:
     return found
 
 
+def ends_with_command(run: Run) -> bool:
+    """Whether the last line of its post-mortem is a command to paste."""
+    return bool((run.summary.get("post_mortem") or {}).get("command"))
+
+
 def _true_config(run: Run) -> RunConfig:
     """A command must not name a placement by the tag that only this report gave it."""
     return RunFolder(run.path).config() if TAG_MARK in run.config.model.placement else run.config

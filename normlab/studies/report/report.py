@@ -15,7 +15,7 @@ from normlab.studies.report import figures, tables
 from normlab.studies.report.arms import Arm, Contest
 from normlab.studies.report.findings import Findings, conclude, title_of, warmup_sentences
 from normlab.studies.report.page import render_page
-from normlab.studies.report.post_mortems import post_mortems
+from normlab.studies.report.post_mortems import ends_with_command, post_mortems
 from normlab.studies.report.recommendation import Recommendation, recommend
 from normlab.studies.report.runs import Run, find_runs
 
@@ -121,8 +121,7 @@ def _arm_tables(findings: Findings) -> list[str]:
 
 def _post_mortem_text(run: Run, lines: list[str]) -> str:
     """A command stays on one line, so that it can be pasted."""
-    has_command = bool((run.summary.get("post_mortem") or {}).get("command"))
-    if has_command:
+    if ends_with_command(run):
         return f"{_paragraphs([' '.join(lines[:-1])])}\n  {lines[-1]}"
     return _paragraphs([" ".join(lines)])
 

@@ -57,6 +57,7 @@ function openRun(index) {
   document.getElementById("run-reason").textContent = hasPostMortem ? "" : run.reason;
   const postMortem = document.getElementById("run-post-mortem");
   postMortem.querySelector("ul").replaceChildren(...run.postMortem.map((line) => textElement("li", line)));
+  postMortem.querySelector("ul").classList.toggle("with-command", run.endsWithCommand);
   postMortem.hidden = !hasPostMortem;
   fillPairs(document.getElementById("run-settings"), run.settings, run.variedKeys);
   fillPairs(document.getElementById("run-summary"), run.summary, []);
