@@ -105,7 +105,7 @@ def _as_text(findings: Findings, recommendation: Recommendation, failures: dict[
 def _arm_tables(findings: Findings) -> list[str]:
     """Those of the recommended size first, as far as they fit."""
     contests = sorted(findings.contests, key=lambda contest: findings.best not in contest.arms)
-    texts = []
+    texts: list[str] = []
     room = TERMINAL_ARMS
     for contest in contests:
         table = tables.arms_table(contest, findings, is_brief=True)
