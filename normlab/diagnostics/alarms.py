@@ -1,8 +1,7 @@
 """Which steps stand out from those before them, and which steps the monitor looks at."""
 
+import math
 from dataclasses import dataclass, field
-
-import numpy as np
 
 WINDOW = 128
 SIGMAS = 6.0
@@ -39,10 +38,15 @@ class SpikeDetector:
     def is_spike(self, loss: float, grad_norm: float) -> bool:
         if self.steps_seen < MIN_HISTORY:
             return False
-        recent = np.array([self.recent_losses, self.recent_grad_norms])
-        return bool(np.any([loss, grad_norm] > recent.mean(1) + SIGMAS * recent.std(1)))
+        return _stands_out(loss, self.recent_losses) or _stands_out(grad_norm, self.recent_grad_norms)
 
     def remember(self, loss: float, grad_norm: float) -> None:
         """Spikes are remembered too, or a lasting change of level would be one for ever."""
         self.recent_losses = [*self.recent_losses, loss][-WINDOW:]
         self.recent_grad_norms = [*self.recent_grad_norms, grad_norm][-WINDOW:]
+
+
+def _stands_out(value: float, recent: list[float]) -> bool:
+    mean = sum(recent) / len(recent)
+    deviation = math.dist(recent, [mean] * len(recent)) / math.sqrt(len(recent))
+    return value > mean + SIGMAS * deviation

@@ -60,6 +60,8 @@ class EngineGradients(ModelGradients):
         gradients = [parts.get(parameter) for parameter in self.parameters]
         if scaler := self.engine.torch_autocast_z0_gradscaler:
             return self._summed(gradients, torch_state.loss_scale(scaler))
+        if not hasattr(self.optimizer, "scale_if_loss"):  # engine.backward scales the loss through nothing else
+            return self._summed(gradients, 1.0)
         if getattr(self.optimizer, "custom_loss_scaler", False):
             return self._summed(gradients, float(self.optimizer.external_loss_scale))
         return self._summed(gradients, float(self.engine._get_optimizer_loss_scale() or 1))
@@ -91,7 +93,7 @@ class EngineGradients(ModelGradients):
         """Once, since a setting or a version that we do not know may keep the gradient elsewhere."""
         if self._is_checked:
             return
-        ours = math.sqrt(self.world.sum(local.squares.sum()).item())
+        ours = math.sqrt((self.world.sum(local.squares()).cpu().numpy() / local.copies).sum())
         self._is_checked = math.isfinite(ours)
         theirs = float(self.engine.get_global_grad_norm() or math.nan)
         if self._is_checked and 0 < theirs < math.inf and abs(ours - theirs) > NORM_TOLERANCE * theirs:

@@ -5,6 +5,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,8 +22,15 @@ LARGE_TENSOR = 1 << 16  # elements
 class LocalGradients:
     """What one rank knows of a step's gradient. Nothing in it has been read by the host."""
 
-    squares: Tensor  # for each parameter, without the loss scale. Summed over the ranks, it is the whole
+    norms: Tensor  # of its part of each parameter's gradient
+    copies: np.ndarray  # for each parameter, the number of ranks that hold each of its elements
     loss_scale: Tensor | float
+    is_scaled: bool  # the loss scale is still in the norms
+
+    def squares(self) -> Tensor:
+        """Without the loss scale. Summed over the ranks and divided by `copies`, they are the whole gradient's."""
+        squares = self.norms.double().square()
+        return squares / self.loss_scale**2 if self.is_scaled else squares
 
 
 class ModelGradients:
@@ -45,8 +53,7 @@ class ModelGradients:
             for parameter in block.parameters()
         ]
         self.by_block = BlockParameters({"all": members}, len(self.blocks.modules))
-        copies = [self._copies(parameter) for parameter in self.parameters]
-        self._copy_counts = torch.tensor(copies, dtype=torch.float64, device=self.world.device)
+        self._copy_counts = np.array([self._copies(parameter) for parameter in self.parameters])
 
     def count_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters)
@@ -81,10 +88,9 @@ class ModelGradients:
         return self._summed(gradients, scale, is_scaled)
 
     def _summed(self, gradients: list[Any], scale: Tensor | float, is_scaled: bool = True) -> LocalGradients:
-        squares = _squares(gradients, self.world.device) / self._copy_counts
         if isinstance(scale, Tensor):
             scale = scale.to(self.world.device).reshape(()).double()  # a copy, since the scaler changes its own
-        return LocalGradients(squares / scale**2 if is_scaled else squares, scale)
+        return LocalGradients(_norms(gradients, self.world.device), self._copy_counts, scale, is_scaled)
 
     def _refuse_micro_batches(self, gradients: list[Any]) -> None:
         """If the first step neither changed the weights nor dropped its gradient, it was only a micro-batch."""
@@ -106,7 +112,7 @@ class ModelGradients:
         """Refuses gradients that should be the same on every rank, and are not. It syncs with the host."""
         if self.world.world_size == 1:
             return
-        own = local.squares[self._copy_counts == self.world.world_size].sum()
+        own = local.squares()[torch.from_numpy(local.copies == self.world.world_size)].sum()
         largest, negated_smallest = self.world.max(torch.stack([own, -own])).tolist()
         if math.isfinite(largest) and largest + negated_smallest > 1e-3 * largest:
             raise InputError(
@@ -124,20 +130,20 @@ def _local(tensor: Any) -> Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
-@torch.no_grad()
-def _squares(gradients: list[Any], device: torch.device) -> Tensor:
-    nothing = torch.zeros(1, device=device)
-    norms = torch_state.float32_norms([nothing if each is None else _shortened(each) for each in gradients])
+def _norms(gradients: list[Any], device: torch.device) -> Tensor:
+    norms = torch_state.float32_norms([_shortened(gradient, device) for gradient in gradients])
     if any(norm.device != device for norm in norms):
         norms = [norm.to(device) for norm in norms]
-    return torch.stack(norms).double().square()
+    return torch.stack(norms).detach()
 
 
-def _shortened(gradient: Tensor) -> Tensor:
+def _shortened(gradient: Tensor | None, device: torch.device) -> Tensor:
     """A tensor with the norm of this rank's part."""
+    if gradient is None:
+        return torch.zeros(1, device=device)
     part = _local(gradient)
     # On a CPU, torch's norm of 40M floats is 0.2% off. The dot product is closer, and faster.
-    if part.is_cpu and part.numel() > LARGE_TENSOR:
+    if part.numel() > LARGE_TENSOR and part.is_cpu:
         flat = part.reshape(-1).float()
         return torch.dot(flat, flat).sqrt()
     return part.float() if part.dtype == torch.float64 else part

@@ -145,7 +145,7 @@ class Monitor:
         """Puts every logged step on the disk. Call it when you save a checkpoint."""
         self._write_waiting()
         if self._folder:
-            self._folder.writer.flush()
+            self._folder.flush()
 
     def _after_engine_step(self, gradients: LocalGradients) -> None:
         if self._unlogged:
@@ -239,7 +239,7 @@ def _one_number(loss: Any) -> Tensor | float:
     if hasattr(loss, "full_tensor"):
         loss = loss.detach().full_tensor()
     if isinstance(loss, Tensor) and loss.numel() == 1:
-        return loss.detach().reshape(()).to(torch.float32, copy=True)
+        return loss.item() if loss.is_cpu else loss.detach().reshape(()).to(torch.float32, copy=True)
     try:
         return float(loss)
     except (TypeError, ValueError, RuntimeError):

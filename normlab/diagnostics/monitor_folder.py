@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from normlab.common.errors import InputError
@@ -17,6 +17,7 @@ from normlab.runs.writer import EarlierSteps, RunWriter
 
 log = logging.getLogger(__name__)
 
+WRITE_EVERY_S = 1
 SUMMARY_EVERY_S = 30
 _CONTENTS = Contents(SUMMARY_FILE, ("metrics.jsonl", "provenance.json"))
 
@@ -43,6 +44,8 @@ class MonitorFolder:
             log.warning(
                 f"{path} has no record of steps {last_step + 1:,} to {self.earlier.steps:,}, and goes on without."
             )
+        self._unwritten: list[Json] = []
+        self._written_at = -math.inf
         self._summarised_at = -math.inf
         self._last_val_loss: float | None = self.writer.last_row.get("val_loss")
 
@@ -64,21 +67,36 @@ class MonitorFolder:
             )
 
     def add(self, row: Json) -> None:
-        self.writer.add(row)
+        """Quick steps are written a second's worth at a time, which costs them less."""
+        self._unwritten.append(row)
         self._last_val_loss = None
-        if time.monotonic() - self._summarised_at > SUMMARY_EVERY_S:
+        now = time.monotonic()
+        if "layer_grad_norm" in row or "alarm" in row or now - self._written_at > WRITE_EVERY_S:
+            self._write_rows()
+        if now - self._summarised_at > SUMMARY_EVERY_S:
             self.writer.summarise("running")
-            self._summarised_at = time.monotonic()
+            self._summarised_at = now
+
+    def _write_rows(self) -> None:
+        rows, self._unwritten = self._unwritten, []
+        for row in rows:
+            self.writer.add(row)
+        self._written_at = time.monotonic()
 
     def add_val_loss(self, val_loss: float) -> None:
+        self._write_rows()
         if self.writer.last_row:
             self.writer.add_val_loss(val_loss)
             self._last_val_loss = val_loss
 
+    def flush(self) -> None:
+        self._write_rows()
+        self.writer.flush()
+
     def finish(self) -> Summary:
         writer = self.writer
         with self._lock:
-            writer.flush()
+            self.flush()
             writer.val_loss = self._last_val_loss  # an earlier one says nothing of how the run ended
             precision = writer.facts["precision"]
             findings = outcome.conclude(writer.history, self.folder, None, writer.val_loss, False, precision)
@@ -88,4 +106,6 @@ class MonitorFolder:
 
     def abandon(self, error: BaseException) -> None:
         with self._lock:
+            with suppress(OSError):  # the error in hand says more
+                self._write_rows()
             self.writer.close(error)

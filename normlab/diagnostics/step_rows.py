@@ -23,9 +23,16 @@ class StepNumbers:
     """A step's loss, loss scale and gradient over all ranks. On a GPU they travel while the next step runs."""
 
     def __init__(self, loss: Tensor | float, gradients: LocalGradients, world: World) -> None:
-        means = torch.stack([_on(world.device, loss), _on(world.device, gradients.loss_scale)]) / world.world_size
-        numbers = world.sum(torch.cat([means, gradients.squares]))
+        self._copies = gradients.copies
         self._arrival = None
+        self._numbers: Tensor | np.ndarray
+        if world.world_size == 1 and world.device.type == "cpu":  # numpy costs a small model less
+            scale = float(gradients.loss_scale)
+            squares = (gradients.norms.numpy().astype(float) / (scale if gradients.is_scaled else 1)) ** 2
+            self._numbers = np.concatenate([[float(loss), scale], squares])
+            return
+        means = torch.stack([_on(world.device, loss), _on(world.device, gradients.loss_scale)]) / world.world_size
+        numbers = world.sum(torch.cat([means, gradients.squares()]))
         self._numbers = numbers.to("cpu", non_blocking=numbers.is_cuda)
         if numbers.is_cuda:
             self._arrival = torch.cuda.current_stream(numbers.device).record_event()
@@ -37,8 +44,8 @@ class StepNumbers:
     def read(self) -> tuple[float, float, np.ndarray]:
         if self._arrival is not None:
             self._arrival.synchronize()
-        numbers = self._numbers.numpy()
-        return float(numbers[0]), float(numbers[1]), numbers[2:]
+        numbers = self._numbers.numpy() if isinstance(self._numbers, Tensor) else self._numbers
+        return float(numbers[0]), float(numbers[1]), numbers[2:] / self._copies
 
 
 def _on(device: torch.device, value: Tensor | float) -> Tensor:

@@ -85,18 +85,19 @@ def stream_totals(before: Tensor, after: Tensor, is_token: Tensor | None = None)
             before = before.where(is_token[..., None], 0)
             after = after.where(is_token[..., None], 0)
 
+        norms = torch.linalg.vector_norm(after, dim=-1, keepdim=True)
+        unit_after = after / norms.clamp(min=1e-30)
         unit_before = F.normalize(before, dim=-1, eps=1e-30)
-        unit_after = F.normalize(after, dim=-1, eps=1e-30)
         # The cosines of all pairs of positions, without forming the pairs: |Σu|² = Σ|u|² + Σ(i≠j) u_i·u_j.
-        cosines = unit_after.sum(1).square().sum(-1) - unit_after.square().sum((1, 2))
+        cosines = unit_after.sum(1).square().sum(-1) - norms.count_nonzero((1, 2))
         pairs = lengths * (lengths - 1)
         # arccos of the cosine, in a form that stays exact for small angles.
-        angles = 2 * ((unit_before - unit_after).norm(dim=-1) / 2).clamp(max=1).asin()
+        angles = 2 * (unit_before.sub_(unit_after).norm(dim=-1) / 2).clamp(max=1).asin()
         return registered | {
             "calls": after.new_ones(()),
             "tokens": lengths.sum(),
             "sequences": (pairs > 0).sum(),
-            "squares": after.square().sum() / after.size(2),
+            "squares": norms.square().sum() / after.size(2),
             "angles": angles.sum() / math.pi,
             "similarities": (cosines / pairs).where(pairs > 0, 0).sum(),
             "residual_max": after.abs().amax(),

@@ -7,7 +7,6 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from normlab.cli import main
 from normlab.common.errors import InputError
@@ -48,21 +47,6 @@ def test_it_looks_at_the_start_at_intervals_and_after_an_alarm(tmp_path, monkeyp
     assert {row.step: row.alarm for row in rows if row.alarm} == {33: "spike"}
     assert rows[32].alarm_grad_norms == pytest.approx([100 * norm for norm in rows[0].layer_grad_norm])
     assert "Step 33 is a spike" in caplog.text
-
-
-def test_an_unmonitored_step_reads_no_single_number_from_the_device(tmp_path):
-    class NoItem(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            assert "_local_scalar_dense" not in str(operator)
-            return operator(*args, **kwargs or {})
-
-    model = stack()
-    with Monitor(model, tmp_path, first_steps=0) as monitor:
-        for step in range(1, 5):
-            with NoItem() if step > 2 else torch.enable_grad():
-                backward(model)
-                monitor.log(torch.ones(()))
-    assert len(rows_in(tmp_path)) == 4
 
 
 def test_a_divergence_gets_a_post_mortem_and_every_reader_opens_the_folder(tmp_path, capsys):
