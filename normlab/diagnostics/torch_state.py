@@ -38,7 +38,7 @@ def has_unscaled(scaler: Any) -> bool:
 
 
 def float32_norms(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))  # type: ignore[call-arg]
+    return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))
 
 
 def version(tensor: Tensor) -> int:
