@@ -18,6 +18,15 @@ def norms(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors))
 
 
+def fused_adamw(
+    weights: list[Tensor], first: list[Tensor], second: list[Tensor], grads: list[Tensor], count: Tensor, group: dict
+) -> None:
+    """`first` and `second` are the moments, `count` includes this update, and `group` is a parameter group."""
+    beta1, beta2 = group["betas"]
+    settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    torch._fused_adamw_(weights, grads, first, second, [], [count] * len(weights), beta1=beta1, beta2=beta2, **settings)
+
+
 def configure_compiler(recompiles: int) -> None:
     torch._dynamo.config.recompile_limit = recompiles
     # A saved view of a weight would keep its memory after ZeRO 3 has let go of it.

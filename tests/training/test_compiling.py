@@ -33,7 +33,6 @@ def assert_equals_plain_loop(run):
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("compiled")
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_compiled_blocks_never_break_or_recompile(runs, stage):
     run = runs.train(*SETTINGS, f"train.zero_stage={stage}", patch=note_graphs)
@@ -66,7 +65,6 @@ def note_what_is_kept():
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("compiled")
 def test_under_stage_3_a_compiled_block_lets_go_of_its_weights(runs):
     limits = ["param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size"]
     settings = [*SETTINGS, *(f"deepspeed.zero_optimization.stage3_{limit}=0" for limit in limits)]

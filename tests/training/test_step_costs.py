@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from normlab.model.decoder import relu2
 from normlab.model.norms import RMSNorm
 from normlab.training import cross_entropy, hooks, loop
 from normlab.training.objective import Objective
@@ -57,6 +58,13 @@ def test_the_fused_rmsnorm_is_torchs(width, scale, offset):
         of_x, of_gain = torch.autograd.grad(y, [x, norm.weight], grad)
         results.append([y, of_x * x.norm(dim=-1, keepdim=True), of_gain])
     torch.testing.assert_close(*results, atol=3e-5, rtol=1e-4)
+
+
+def test_the_fused_relu2_has_autograds_gradient():
+    x = torch.randn(50, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    ours, plain = relu2(x), F.relu(x).square()
+    assert torch.equal(ours, plain) and "Fused" in ours.grad_fn.name()
+    assert torch.equal(*(torch.autograd.grad(y, x, x.cos())[0] for y in (ours, plain)))
 
 
 def note_syncs():

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from normlab.common import torch_internals
 from normlab.common.storage import Json
 from normlab.configs.schema import OptimConfig, RunConfig
 from normlab.model.roles import ParameterInfo
@@ -86,12 +88,36 @@ class ShardOptimizer:
             self.muon.step(lr)
         for group in self.torch_optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
+        if self.config.optim.name in ("adamw", "muon") and not self.config.optim.plugin_sha256:
+            self._step_adamw()
+        else:
+            self._step_torch_optimizer()
+        self.updates += 1
+
+    def _step_torch_optimizer(self) -> None:
         for shard, view in zip(self.shards, self.views.values(), strict=True):
             view.grad = shard.grad().view_as(view)
         self.torch_optimizer.step()
         for view in self.views.values():
             view.grad = None  # ZeRO frees the gradients between steps
-        self.updates += 1
+
+    def _step_adamw(self) -> None:
+        """The kernel that torch's class calls, without its bookkeeping, which takes a tenth of a small model's step."""
+        for group, shards, tensors in self._adamw_groups:
+            count = torch.full((), self.updates + 1.0, device=shards[0].master.device)
+            torch_internals.fused_adamw(*tensors, [shard.grad() for shard in shards], count, group)
+
+    @cached_property
+    def _adamw_groups(self) -> list[tuple[Json, list[Shard], tuple[list[Tensor], list[Tensor], list[Tensor]]]]:
+        """Each group with its shards, and their flat weights and two moments."""
+        shard_of = {id(self.views[shard.name]): shard for shard in self.shards}
+        groups = []
+        for group in self.torch_optimizer.param_groups:
+            if shards := [shard_of[id(view)] for view in group["params"]]:
+                weights = [shard.within(shard.master) for shard in shards]
+                first, second = ([self.moment(shard, name) for shard in shards] for name in ("exp_avg", "exp_avg_sq"))
+                groups.append((group, shards, (weights, first, second)))
+        return groups
 
     def moment_names(self, shard: Shard) -> tuple[str, ...]:
         return moment_names(self.config.optim, shard.parameter)
