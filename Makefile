@@ -4,8 +4,10 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 QUICKSTART := runs/quickstart
+GPU_RESULTS := runs/gpu
+GPU_BENCH := data.source=builtin data.subset=null data.max_tokens=null train.batch_size=64
 
-.PHONY: run test gpu lint docs setup
+.PHONY: run check test gpu lint docs setup
 
 run: .venv/.installed
 	@$(BIN)/normlab sweep --config quickstart --out $(QUICKSTART)
@@ -13,13 +15,19 @@ run: .venv/.installed
 	@$(BIN)/normlab generate $(QUICKSTART)/export --prompt "def " --max-new-tokens 60
 	@echo; echo "Next: open $(QUICKSTART)/report.html, and run .venv/bin/tensorboard --logdir $(QUICKSTART)"
 
-test: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 -q -rs
+check: lint
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -q -m "not slow"
 
-gpu: setup
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU. Run normlab doctor.')"
-	$(BIN)/pytest -q -m gpu
-	$(BIN)/normlab bench --config gpt_124m data.source=builtin data.subset=null train.batch_size=64
+test: lint
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -q -rs
+
+# Installs nothing, so that it runs on a node without a network: in .venv if there is one, else in the active environment.
+gpu:
+	python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU. Run normlab doctor.')"
+	mkdir -p $(GPU_RESULTS)
+	HF_HUB_OFFLINE=1 python -m normlab.cli bench --config gpt_124m $(GPU_BENCH) --only transformers --json > $(GPU_RESULTS)/bench.json
+	cat $(GPU_RESULTS)/bench.json
+	HF_HUB_OFFLINE=1 python -m pytest -n 4 -q tests/training/test_gpu.py --junitxml $(GPU_RESULTS)/tests.xml
 
 lint: setup
 	$(BIN)/ruff check .

@@ -48,3 +48,10 @@ def trained(tiny, tmp_path_factory):
     """A finished run that tests only read."""
     settings = ["train.steps=60", "data.tokenizer=bpe", "data.vocab_size=300", "model.placement=peri"]
     return Runs(tiny, tmp_path_factory.mktemp("trained")).train(*settings)
+
+
+def pytest_collection_modifyitems(items):
+    """A test that trains in other processes is slow. Others that take over a second carry the mark themselves."""
+    for item in items:
+        if {"runs", "trained"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)

@@ -27,6 +27,8 @@ def run_facts(job: Job, engine: ZeroEngine, val_rows: np.ndarray) -> Json:
         f"{engine.group.world_size} {setup.device.type} rank(s) with {setup.threads} thread(s), "
         f"ZeRO {setup.zero_stage}, {setup.precision}{', compiled' if setup.compile else ''}"
     )
+    if config.data.max_tokens and max(epochs) > 1:
+        log.warning(f"The run repeats its data, which data.max_tokens cuts at {config.data.max_tokens:,} tokens.")
     return {
         "unigram_loss": mean_unigram_loss(val_rows, job.corpus.unigram_losses()),
         "bigram_loss": _shared_bigram_loss(job, engine.group, val_rows),
