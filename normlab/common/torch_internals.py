@@ -1,7 +1,8 @@
 """Every use of torch's private interfaces, so that a new torch is checked in one place."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,6 +32,16 @@ def configure_compiler(recompiles: int) -> None:
     torch._dynamo.config.recompile_limit = recompiles
     # A saved view of a weight would keep its memory after ZeRO 3 has let go of it.
     torch._functorch.config.recompute_views = True
+    _name_torch_by_its_version()
+
+
+@cache
+def _name_torch_by_its_version() -> None:
+    """For its cache keys, Inductor would read and hash all of torch's source: half of a start from a warm cache."""
+    from torch._inductor.codecache import torch_key
+
+    with suppress(AttributeError, RuntimeError):  # another torch, or a process that has its key already
+        torch_key.set(f"{torch.__version__} {torch.version.git_version}".encode())  # type: ignore[attr-defined]
 
 
 def mark_length_dynamic(tensor: Tensor) -> None:
