@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 
@@ -21,6 +22,13 @@ def cache(tmp_path_factory):
     os.environ["NORMLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
     transformers.dynamic_module_utils.HF_MODULES_CACHE = os.environ["HF_MODULES_CACHE"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """An export collects garbage three times, and would walk through every library that earlier tests imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +59,7 @@ def trained(tiny, tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
-    """A test that trains in other processes is slow. Others that take over a second carry the mark themselves."""
+    """A test that trains in other processes is slow. Others that take several seconds carry the mark themselves."""
     for item in items:
         if {"runs", "trained"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

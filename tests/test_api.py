@@ -51,6 +51,7 @@ def surroundings():
 def a_notebook(config, folder):
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
         del os.environ[name]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
 
     @normlab.register_norm("local")
     class Local(torch.nn.Module):

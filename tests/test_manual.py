@@ -24,6 +24,7 @@ def commands(page):
     return [shlex.split(line, comments=True) for block in blocks for line in block.replace("\\\n", " ").splitlines()]
 
 
+@pytest.mark.slow
 def test_the_tour(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("train.py", "README.md"):

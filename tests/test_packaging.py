@@ -4,9 +4,12 @@ import shutil
 import sys
 import zipfile
 
+import pytest
+
 from tests.support import BIN, ROOT, shell
 
 
+@pytest.mark.slow
 def test_a_wheel_holds_one_package_and_trains_outside_the_checkout(tmp_path, tiny):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)

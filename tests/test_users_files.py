@@ -84,6 +84,7 @@ def written_names(out):
     return sorted(name for name in names - in_runs if not name.startswith(("tensorboard/", "checkpoints/")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_a_users_files_stay(case, tmp_path):
     out = tmp_path / "out"

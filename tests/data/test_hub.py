@@ -93,6 +93,7 @@ def prepare(repository):
     server.shutdown()
 
 
+@pytest.mark.slow
 def test_subset_split_revision_and_cap(repository, prepare):
     done = prepare("hf://datasets/org/set", "dates", "--subset=dates")
     assert done.returncode == 0, done.stderr

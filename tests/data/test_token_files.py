@@ -207,6 +207,7 @@ def test_bins_that_turn_blank_after_their_first_use_are_refused(tmp_path, fill):
             corpus_of(tmp_path, token_dtype=token_dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRITERS)
 def test_odd_values_and_cut_files_give_a_result_or_a_short_error(tmp_path, kind):
     rng = random.Random(kind)

@@ -42,6 +42,7 @@ def assert_same_text_in_a_padded_batch(ours, theirs, tokenizer, folder):
     assert rows.tolist() == [greedy(ours, tokenizer.encode(prompt), count)[-count:] for prompt in prompts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("norm", ["rmsnorm", "layernorm"])
 def test_every_trained_placement_gives_our_logits_and_text(tiny, tmp_path, placement, norm):
@@ -87,6 +88,7 @@ def test_a_stock_class_is_used_where_one_fits(tmp_path, architecture, options):
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 16}
 
 
+@pytest.mark.slow
 @given(
     st.fixed_dictionaries(
         {"placement": st.sampled_from(list(PLACEMENTS))},
@@ -112,6 +114,7 @@ def test_any_options_give_our_logits(tmp_path_factory, options):
     assert_same_logits(ours, exported(ours, tokenizer, folder)[0], folder)
 
 
+@pytest.mark.slow
 def test_own_code_runs_where_normlab_is_not_installed(tmp_path):
     ours, tokenizer = shaken_model(placement="normformer")
     exported(ours, tokenizer, tmp_path / "out")

@@ -59,6 +59,7 @@ def pair(request, tmp_path_factory):
     return request.param, ours, in_transformers(ours, tmp_path_factory.mktemp("tokenizer"))
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(texts)
 @example(TEXT)

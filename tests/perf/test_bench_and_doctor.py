@@ -6,6 +6,7 @@ from normlab.cli import main
 from normlab.perf import install_checks
 
 
+@pytest.mark.slow
 def test_bench_times_both_loops_and_each_change(tiny, capsys):
     assert main(["bench", "--config", str(tiny), "--only=transformers,norm", "--seconds=0", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
@@ -16,6 +17,7 @@ def test_bench_times_both_loops_and_each_change(tiny, capsys):
     assert [(cost["value"], cost["step_time_ratio"] > 0) for cost in result["costs"]] == [("layernorm", True)]
 
 
+@pytest.mark.slow
 def test_doctor_passes_here(capsys):
     assert main(["doctor"]) == 0, capsys.readouterr().out
     assert "2 cpu ranks trained" in capsys.readouterr().out

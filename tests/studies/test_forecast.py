@@ -70,6 +70,7 @@ def test_a_planted_law_is_found_and_scored(ladder, tmp_path):
     assert launch.model.n_layer == 16 and launch.optim.lr <= post["low"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "kind", "safety"),
     [
@@ -90,6 +91,7 @@ def test_it_says_safe_only_where_it_was_tested(ladder, tmp_path, changes, kind, 
     assert (post["max_usable_lr"] is None) == (kind == "declined") == (not list(tmp_path.glob("launch-*")))
 
 
+@pytest.mark.slow
 def test_an_edge_beyond_the_grid_is_a_bound(tmp_path):
     result = forecast(write_ladder(tmp_path / "runs", SIZES, ["peri", "plain"], seeds=1), tmp_path)
     assert [result["peri"][key] for key in ("kind", "low", "high", "safety")] == ["bound", RATES[-1], None, "unknown"]

@@ -13,6 +13,7 @@ def verdicts(folder):
     return {row["name"]: row["holds"] for row in strict_json((folder / "results.json").read_text())["rows"]}
 
 
+@pytest.mark.slow
 def test_the_quick_claims_hold(tmp_path):
     assert main(["reproduce", *QUICK, "--out", str(tmp_path)]) == 0
     assert verdicts(tmp_path) == dict.fromkeys(QUICK, True)

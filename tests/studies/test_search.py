@@ -4,6 +4,7 @@ import json
 import math
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -64,6 +65,7 @@ def test_the_least_warmup_of_the_whole_grid_in_half_its_runs(count, needed):
     assert min(passing) == max(needed) and len(done) <= count * len(SEEDS) / 2
 
 
+@pytest.mark.slow
 def test_a_real_ladder_is_searched_and_a_second_start_runs_nothing(tiny, tmp_path):
     rates = [round(1e-3 * math.sqrt(3) ** power, 5) for power in range(14)]
     ladder = {"short": {"model.n_layer": 1, "train": {"steps": 30}}, "left out": {"model.n_layer": 9}}

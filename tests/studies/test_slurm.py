@@ -10,6 +10,7 @@ from normlab.runs.folder import RunFolder
 from tests.support import ROOT, shell
 
 
+@pytest.mark.slow
 def test_an_array_task_requeues_and_resumes_and_odd_paths_stay_text(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, body in {"srun": 'shift 2; exec "$@" $EXTRA', "scontrol": 'echo "$@" >> calls'}.items():

@@ -22,6 +22,7 @@ def winners(rates, curvature, advantage=0.0, trials=1500):
     return named
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rates", [(1, 1), (3, 3), (7, 1), (5, 5, 5, 5)])
 @pytest.mark.parametrize("curvature", [0, 0.05])
 def test_with_no_true_difference_a_winner_is_named_at_most_5_percent_of_the_time(rates, curvature):
@@ -46,6 +47,7 @@ def false_winner_rate(rates, seeds, failure_chance, is_by_seed, trials=1000):
     return named / trials
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rates", "seeds", "is_by_seed"),
     [((1, 1), 2, False), ((1, 1), 3, False), ((1, 1), 6, False), ((3, 3), 3, True), ((5, 1), 3, False)],

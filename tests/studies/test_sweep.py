@@ -57,6 +57,7 @@ def test_killed_and_grown_it_runs_only_what_is_missing(sweep, runs):
     assert column(runs.train(), "loss") == column(RunFolder(Path(best["dir"])), "loss")
 
 
+@pytest.mark.slow
 def test_a_crash_is_not_a_divergence_and_runs_of_two_ranks_go_side_by_side(sweep, capsys):
     broken = "grid.deepspeed.zero_optimization.reduce_bucket_size=[100, -1]"
     assert main([*sweep, broken, "seeds=[0]", "ranks=2", "--jobs", "2"]) == 0

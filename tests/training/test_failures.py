@@ -70,7 +70,9 @@ def grow_the_scale_soon():
 def test_fp16_doubles_its_scale_after_a_stretch_of_good_steps(runs):
     run = runs.train("train.precision=fp16", "train.loss_scale=4", "train.steps=7", patch=grow_the_scale_soon)
     assert column(run, "loss_scale") == [4, 4, 4, 8, 8, 8, 16]
-    assert column(run, "grad_norm") == pytest.approx(column(runs.train("train.steps=7"), "grad_norm"), rel=0.01)
+    steady = runs.train("train.precision=fp16", "train.loss_scale=4", "train.steps=7")
+    assert column(steady, "loss_scale") == [4] * 7
+    assert column(run, "grad_norm") == pytest.approx(column(steady, "grad_norm"), rel=0.01)
 
 
 def test_the_monitor_looks_at_the_start_at_its_interval_and_after_an_alarm(runs):

@@ -12,6 +12,7 @@ from normlab.training.optim.optimizers import parameter_groups
 BASE = ["model.n_layer=2", "model.n_head=2", "model.d_model=32", "model.d_ff=null", "model.init=gpt2", "optim.lr=3e-3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", ["--widths=32,128,512", "--depths=2,8,32"])
 @pytest.mark.parametrize("mup", [True, False])
 def test_the_coordinate_check_is_flat_with_mup_and_only_then(tiny, tmp_path, sizes, mup):
