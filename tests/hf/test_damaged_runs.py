@@ -61,6 +61,7 @@ def test_a_report_names_a_damaged_run_and_keeps_what_is_left_of_it(tmp_path, kin
     assert [file in warning for warning in findings.warnings] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["empty summary", "missing metrics"])
 def test_a_sweep_goes_on_past_a_damaged_run_and_leaves_its_files(released, kind):
     loss = RunFolder(released).summary()["val_loss"]

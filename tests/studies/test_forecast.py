@@ -57,6 +57,7 @@ def forecast(ladder, out, *changes):
     return json.loads((out / "forecast.json").read_text())["placements"]
 
 
+@pytest.mark.slow
 def test_a_planted_law_is_found_and_scored(ladder, tmp_path):
     outcome = write_ladder(tmp_path / "outcome", [(16, 64)], ["post"])
     post = forecast(ladder, tmp_path, "optim.lr=5e-4", "--outcome", str(outcome))["post"]
@@ -98,6 +99,7 @@ def test_an_edge_beyond_the_grid_is_a_bound(tmp_path):
     assert [result["plain"][key] for key in ("kind", "low", "high", "safety")] == ["bound", None, RATES[0], "unsafe"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [[(2, 16), (8, 32)], [(2, 32), (4, 32), (8, 32)]])
 def test_a_ladder_that_cannot_carry_the_claim_is_declined(tmp_path, sizes):
     assert forecast(write_ladder(tmp_path / "runs", sizes, ["post"], 1), tmp_path)["post"]["kind"] == "declined"

@@ -139,6 +139,7 @@ def test_seeds_added_under_other_spellings_and_layouts_join_their_arm():
     assert [arm["seeds"] for arm in contest["arms"]] == [2] and len(list(OUT.glob("runs/*"))) == 3
 
 
+@pytest.mark.slow
 def test_a_released_sweeps_new_runs_train_on_the_tokens_that_it_began_with():
     """The release took a folder's test file for training text."""
     Path("texts").mkdir()
