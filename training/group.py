@@ -11,11 +11,11 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from normlab.common.devices import pick_device
 from normlab.common.errors import InputError
 from normlab.configs.schema import TrainConfig
+from normlab.diagnostics.ranks import Ranks
 from normlab.training.failures import LostRank
 from normlab.training.launch import Launch
 from normlab.training.zero.distributed import init_deepspeed
@@ -24,7 +24,7 @@ DEFAULT_TIMEOUT_MINUTES = TrainConfig().timeout_minutes
 
 
 @dataclass(frozen=True)
-class Group:
+class Group(Ranks):
     rank: int
     world_size: int
     device: torch.device
@@ -57,16 +57,6 @@ class Group:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
-
-    def sum(self, values: Tensor) -> Tensor:
-        if self.world_size > 1:
-            dist.all_reduce(values)
-        return values
-
-    def max(self, values: Tensor) -> Tensor:
-        if self.world_size > 1:
-            dist.all_reduce(values, dist.ReduceOp.MAX)
-        return values
 
     def gather(self, value: int) -> list[int]:
         """Every rank's `value`, on every rank. Also a barrier."""

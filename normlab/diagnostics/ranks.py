@@ -1,27 +1,29 @@
 """The processes over which a measure is taken."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 
-class Ranks(Protocol):
-    @property
-    def world_size(self) -> int: ...
+class Ranks:
+    world_size: int
+    device: torch.device
 
-    @property
-    def device(self) -> torch.device: ...
+    def sum(self, values: Tensor) -> Tensor:
+        if self.world_size > 1:
+            dist.all_reduce(values)
+        return values
 
-    def sum(self, values: Tensor) -> Tensor: ...
-
-    def max(self, values: Tensor) -> Tensor: ...
+    def max(self, values: Tensor) -> Tensor:
+        if self.world_size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values
 
 
 @dataclass(frozen=True)
-class World:
+class World(Ranks):
     """Every rank of torch.distributed, or a lone process."""
 
     device: torch.device
@@ -37,13 +39,3 @@ class World:
         if device.type == "cpu" and dist.get_backend() == "nccl":  # the weights are offloaded
             device = torch.device("cuda", torch.cuda.current_device())
         return cls(device, dist.get_world_size())
-
-    def sum(self, values: Tensor) -> Tensor:
-        if self.world_size > 1:
-            dist.all_reduce(values)
-        return values
-
-    def max(self, values: Tensor) -> Tensor:
-        if self.world_size > 1:
-            dist.all_reduce(values, dist.ReduceOp.MAX)
-        return values
