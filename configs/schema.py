@@ -442,6 +442,15 @@ class RunConfig(Section):
     """Merged into the generated DeepSpeed config."""
 
     @property
+    def batch_tokens(self) -> int:
+        return self.train.batch_size * self.model.seq_len
+
+    @property
+    def tokens(self) -> int:
+        """Of the whole run."""
+        return self.train.steps * self.batch_tokens
+
+    @property
     def plugin_digests(self) -> list[str]:
         """Of the plug-ins that this run cannot train without."""
         return list(dict.fromkeys(filter(None, (*self.model.plugin_digests, self.optim.plugin_sha256))))

@@ -68,7 +68,7 @@ def pays_on_a_cpu(config: RunConfig) -> bool:
 
 
 def _activations(config: RunConfig) -> int:
-    return config.train.batch_size * config.model.seq_len * config.model.d_model
+    return config.batch_tokens * config.model.d_model
 
 
 def _missing_tool() -> str | None:

@@ -1,9 +1,11 @@
 """What a model costs in arithmetic, and what GPUs can do by their data sheets."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from normlab.common.errors import InputError, suggest
 from normlab.configs.schema import ModelConfig
 from normlab.model.init import describe_parameters
 
@@ -28,6 +30,15 @@ GPUS = {
     "V100": Gpu(125, 32),
     "T4": Gpu(65, 16),
 }
+DEFAULT_GPU = "H100"
+
+
+def spelled_as_listed(given: str, also: Sequence[str] = ()) -> str:
+    """What a user typed for --gpu, in any case."""
+    names = {name.lower(): name for name in (*GPUS, *also)}
+    if given.lower() not in names:
+        raise InputError(f"There is no data sheet for {given}. {suggest(given, names)}")
+    return names[given.lower()]
 
 
 def gpu_named(device_name: str) -> str | None:

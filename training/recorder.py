@@ -24,7 +24,7 @@ class Recorder(RunWriter):
     ) -> None:
         self.job = job
         self.mirror = mirror
-        self._tokens_per_step = job.config.train.batch_size * job.config.model.seq_len
+        self._tokens_per_step = job.config.batch_tokens
         self._tracker = outcome.TroubleTracker()
         facts["verdict_rule"] = outcome.RULE_VERSION
         super().__init__(job.folder, job.config, facts, past, writes)

@@ -37,7 +37,7 @@ def standing(losses: np.ndarray, planned_steps: int) -> Standing:
     if count < 2:
         return Standing(0, math.inf, False)
     patience = patience_for(planned_steps)
-    capped = np.nan_to_num(losses, nan=1e30, posinf=1e30)
+    capped = _capped(losses)
     blocks = np.median(capped[: count * BLOCK_STEPS].reshape(count, BLOCK_STEPS), axis=1)
     # A level looks back only. It spans two patiences, so that a stretch of easy data sets no best.
     window = 2 * patience // BLOCK_STEPS + 1
@@ -58,8 +58,12 @@ def standing(losses: np.ndarray, planned_steps: int) -> Standing:
 
 def turning_step(losses: np.ndarray) -> int:
     """Where the loss was lowest. One that creeps up turns long before it leaves its best level."""
-    capped = np.nan_to_num(losses, nan=1e30, posinf=1e30)
-    return int(np.argmin(median_filter(capped, 2 * BLOCK_STEPS + 1, mode="reflect"))) + 1
+    return int(np.argmin(median_filter(_capped(losses), 2 * BLOCK_STEPS + 1, mode="reflect"))) + 1
+
+
+def _capped(losses: np.ndarray) -> np.ndarray:
+    """A loss that is not finite counts as a very high one, so that medians stay numbers."""
+    return np.nan_to_num(losses, nan=1e30, posinf=1e30)
 
 
 def _stays_above(line: float, since: np.ndarray, patience: int, steps_left: int) -> bool:

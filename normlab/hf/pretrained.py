@@ -146,7 +146,7 @@ def _facts(folder: RunFolder, config: RunConfig, checkpoint: Checkpoint) -> Json
         },
         "placement": config.model.placement,
         "step": checkpoint.step,
-        "tokens": row.get("tokens") or checkpoint.step * train.batch_size * config.model.seq_len,
+        "tokens": row.get("tokens") or checkpoint.step * config.batch_tokens,
         "val_loss": row.get("val_loss"),
         "optimizer": config.optim.name,
         "lr": config.optim.lr,

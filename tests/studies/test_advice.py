@@ -16,7 +16,7 @@ from normlab.studies.advice.design import RATES, design_for
 from normlab.studies.advice.hardware import CPU_CORE, Hardware
 from normlab.studies.advice.search import Search
 from normlab.studies.forecast.rungs import block_params
-from normlab.studies.forecast.sizing import smaller_sizes, tokens_of
+from normlab.studies.forecast.sizing import smaller_sizes
 from normlab.studies.report.runs import Run
 from tests.studies import planted
 from tests.support import start_ranks, wait_for
@@ -28,7 +28,7 @@ TINY += " train.steps=60 train.eval_tokens=512"
 
 
 def planted_loss(config, slower):
-    cell = {"n_layer": config.model.n_layer, "d_model": config.model.d_model, "tokens": tokens_of(config)}
+    cell = {"n_layer": config.model.n_layer, "d_model": config.model.d_model, "tokens": config.tokens}
     edge = planted.edge(**cell, warmup_steps=config.schedule.warmup_steps)
     best = planted.best_loss(**cell) * slower(config) * (1 if config.schedule.warmup_steps else 1.01)
     return planted.loss(config.optim.lr, edge, best)
@@ -90,7 +90,7 @@ def test_every_rung_is_a_smaller_model_that_can_be_launched(name, ranks):
     assert all(size.settings["train.batch_size"] % ranks == 0 for size in design.sizes)
     half = smaller_sizes(target, ranks)[0]
     assert half.params / block_params(target.model) == pytest.approx(0.5, rel=0.25)
-    assert half.tokens / half.params == pytest.approx(tokens_of(target) / block_params(target.model), rel=0.01)
+    assert half.tokens / half.params == pytest.approx(target.tokens / block_params(target.model), rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def benchmark(config: RunConfig, parts: Sequence[str], seconds: float, scratch: 
 
         def timing(contender: Contender, architecture: str | None = None) -> Timing:
             step_s = fmean(contender.step_seconds)
-            tokens_per_s = config.train.batch_size * config.model.seq_len / step_s
+            tokens_per_s = config.batch_tokens / step_s
             steps = len(contender.step_seconds) * contender.steps_per_turn
             share_of_peak = tokens_per_s * flops / peak if peak else None
             return Timing(architecture, tokens_per_s, step_s, contender.peak_memory_mb, steps, share_of_peak)

@@ -8,7 +8,7 @@ import torch
 
 from normlab.configs.schema import RunConfig
 from normlab.perf.plan.records import Fit, Plan
-from normlab.training.costs import GPUS, flops_per_token, gpu_named
+from normlab.training.costs import DEFAULT_GPU, GPUS, flops_per_token, gpu_named
 from normlab.training.footprint import USABLE_SHARE, Footprint, has_bf16_weights
 from normlab.training.hardware import choose_precision
 from normlab.training.optim.trial import traits_of
@@ -17,7 +17,6 @@ from normlab.training.traffic import bytes_per_step
 
 GPUS_PER_NODE = 8
 LINK_GB_PER_S = {"node": 200.0, "cluster": 50.0}  # assumed, for what a GPU sends: NVLink, and 400 Gb/s of InfiniBand
-DEFAULT_GPU = "H100"
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def budget(config: RunConfig, vocab_size: int, target: Target, mfu: float, link_
     is_elsewhere = target.device == "cuda" and config.requested_precision is None
     precision = "bf16" if is_elsewhere else choose_precision(config, torch.device(target.device))
     footprint = Footprint(config, vocab_size, target.device, precision, target.ranks)
-    tokens = train.steps * train.batch_size * config.model.seq_len
+    tokens = config.tokens
     flops = tokens * flops_per_token(config.model, vocab_size)
     gpu_hours = flops / (target.peak_flops * mfu) / 3600 if target.peak_flops else None
     memory = target.memory_bytes

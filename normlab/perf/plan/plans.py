@@ -3,7 +3,6 @@
 import logging
 from typing import TYPE_CHECKING
 
-from normlab.common.errors import InputError, suggest
 from normlab.configs.schema import RunConfig
 from normlab.configs.study import Cell, Study
 from normlab.data.corpus import expected_vocab_size
@@ -33,12 +32,10 @@ def plan_run(
         log.warning("The estimate leaves offloading out, so the GPU will need less than it says.")
 
     from normlab.perf.plan.budget import Target, budget
-    from normlab.training.costs import GPUS
+    from normlab.training.costs import spelled_as_listed
 
-    names = {name.lower(): name for name in (*GPUS, "cpu")}
-    if gpu and gpu.lower() not in names:
-        raise InputError(f"There is no data sheet for {gpu}. {suggest(gpu, names)}")
-    return budget(config, vocab_size, Target.of(names[gpu.lower()] if gpu else None, gpus), mfu, link_gb_per_s)
+    name = spelled_as_listed(gpu, also=["cpu"]) if gpu else None
+    return budget(config, vocab_size, Target.of(name, gpus), mfu, link_gb_per_s)
 
 
 def plan_study(study: Study, gpu: str | None, gpus: int | None, mfu: float, link_gb_per_s: float | None) -> "StudyPlan":

@@ -17,7 +17,7 @@ from normlab.studies.forecast.outlook import outlook
 from normlab.studies.forecast.ranking import loss_ratio
 from normlab.studies.forecast.records import Forecast
 from normlab.studies.forecast.rungs import Rung, block_params
-from normlab.studies.forecast.sizing import without_rate_keys
+from normlab.studies.forecast.sizing import rate_settings, without_rate_keys
 
 TIE = 0.005  # of the loss: among candidates this close, the one furthest from its edge wins
 GUESS_EXPONENT = -0.4  # of the best rate in the parameters, at fixed tokens for each: Step Law's -0.713 + 0.307
@@ -77,8 +77,10 @@ def decide(design: Design, rungs: list[Rung], dropped: Collection[str] = ()) -> 
 
 
 def advised(target: RunConfig, choice: Choice, rate: float) -> RunConfig:
-    changes = {"model.placement": choice.placement, "schedule.warmup_steps": choice.warmup, "optim.lr": rate}
-    changes["schedule.min_lr"] = rate * (target.schedule.min_lr / target.optim.lr)
+    changes = rate_settings(target, rate) | {
+        "model.placement": choice.placement,
+        "schedule.warmup_steps": choice.warmup,
+    }
     return with_changes(target.model_copy(update={"deepspeed": without_rate_keys(target.deepspeed)}), changes)
 
 
@@ -102,9 +104,7 @@ def _candidates(design: Design, rungs: list[Rung], dropped: Collection[str]) -> 
             ratio = loss_ratio(arm, found[reference][1], target, is_same_warmup=False)
             edge = forecast.laws["max_usable_lr"]
             if ratio and edge and forecast.launch_lr:
-                cost = _cost_of_caution(forecast, arm[-1]) / _cost_of_caution(
-                    found[reference][0], found[reference][1][-1]
-                )
+                cost = _cost_of_caution(forecast, arm) / _cost_of_caution(*found[reference])
                 compared.append(Candidate(choice, forecast.launch_lr, edge, ratio.times(cost), arm))
         return sorted(compared, key=lambda candidate: candidate.loss.value)
 
@@ -116,11 +116,12 @@ def _candidates(design: Design, rungs: list[Rung], dropped: Collection[str]) -> 
     return sorted(compared_with(winner), key=lambda candidate: candidate.choice != winner)
 
 
-def _cost_of_caution(forecast: Forecast, top: Rung) -> float:
+def _cost_of_caution(forecast: Forecast, arm: list[Rung]) -> float:
     """The loss at the launch rate over that at the best, read off the largest rung. It is large beside a cliff."""
     best = forecast.laws["best_lr"]
     if not (best and forecast.launch_lr):
         return 1.0
+    top = arm[-1]
     rates = sorted(rate for rate in top.losses if rate <= top.best_lr)
     logs, losses = np.log(rates), [top.losses[rate] for rate in rates]
     wanted = math.log(top.best_lr * min(forecast.launch_lr / best.value, 1))

@@ -13,14 +13,13 @@ from normlab.configs.loading import with_changes
 from normlab.configs.schema import RunConfig
 from normlab.data.corpus import is_tokenized
 from normlab.studies.advice.hardware import Hardware
-from normlab.studies.forecast.limits import TESTED_SEEDS, is_within_reach
-from normlab.studies.forecast.sizing import Size, run_settings, smaller_sizes, tokens_of, without_batch_keys
+from normlab.studies.forecast.limits import LEAST_RUNGS, RUNGS, TESTED_SEEDS, cheapest_ladder
+from normlab.studies.forecast.sizing import Size, rate_settings, run_settings, smaller_sizes, without_batch_keys
 
 log = logging.getLogger(__name__)
 
 PLACEMENTS = ("peri", "pre", "sandwich", "post")  # a budget that ends on the first rung tries them in this order
 RATES = [float(f"{1e-3 * 2.0**power:.3g}") for power in range(-10, 14)]
-RUNGS = 4
 USEFUL_WIDTH = 16  # a narrower rung is hardly cheaper, and does not beat the bigram table
 RUNGS_BEFORE_DROPPING = 2
 RUNS_PER_SEARCH = 4.5
@@ -74,10 +73,9 @@ class Design:
         changes: Json = {
             **run_settings(),
             **size.settings,
+            **rate_settings(target, rate),
             "model.placement": choice.placement,
             "data.max_tokens": self.max_tokens or target.data.max_tokens,
-            "optim.lr": rate,
-            "schedule.min_lr": rate * (target.schedule.min_lr / target.optim.lr),
             "schedule.warmup_steps": choice.warmup,
             "train.seed": seed,
             "train.prune": True,
@@ -92,7 +90,9 @@ class Design:
     def example(self, size: Size) -> RunConfig:
         return self.config(size, self.choices[0], RATES[self.first_place])
 
-    def plan(self, hardware: Hardware, budget_s: float = math.inf, rungs: int | None = None) -> list[Stage]:
+    def plan(
+        self, hardware: Hardware, budget_s: float = math.inf, rungs: int | None = None, seeds: int = MOST_SEEDS
+    ) -> list[Stage]:
         """What that budget is expected to buy. Half of the placements are expected to be dropped."""
         stages = []
         for number, size in enumerate(self.sizes[:rungs]):
@@ -107,7 +107,7 @@ class Design:
                 break
             stages.append(Stage(size, arms, 1, arms * RUNS_PER_SEARCH, run_s, arms * each))
             budget_s -= arms * each
-        for _ in range(1, MOST_SEEDS):
+        for _ in range(1, seeds):
             for number, stage in enumerate(stages):
                 runs = stages[-1].arms * RUNS_PER_SEED
                 if (cost := hardware.share(runs * stage.run_s)) <= budget_s:
@@ -124,30 +124,21 @@ def design_for(target: RunConfig, placements: Sequence[str] | None, hardware: Ha
     names = usable_placements(target, placements)
     for bottom in range(max(len(sizes) - RUNGS, 0), -1, -1):
         design = Design(target, sizes[bottom:], names, _warmup(target, sizes[bottom]))
-        if _first_seed_cost(design.plan(hardware, rungs=RUNGS), hardware) <= budget_s:
+        if sum(stage.cost for stage in design.plan(hardware, rungs=RUNGS, seeds=1)) <= budget_s:
             break
     needed = design.sizes[: RUNGS + 2][-1].tokens  # room for a machine that is faster than assumed
     max_tokens = max(round(1.05 * needed / (1 - target.data.val_fraction)), LARGE_CORPUS)
     is_prepared = any(is_tokenized(name, target.data) for name in target.data.sources)
-    if is_prepared or max_tokens >= min(target.data.max_tokens or math.inf, tokens_of(target)):
+    if is_prepared or max_tokens >= min(target.data.max_tokens or math.inf, target.tokens):
         return design
     return Design(target, [size for size in design.sizes if size.tokens < max_tokens], names, design.warmup, max_tokens)
 
 
 def settling_cost(target: RunConfig, placements: list[str], hardware: Hardware) -> float:
     """Of the cheapest ladder that comes as near the target, with as many seeds, as forecasts have been tested."""
-    sizes = ladder_sizes(target, hardware.ranks)
-    top = next((number for number, size in enumerate(sizes) if is_within_reach(size, target)), len(sizes) - 1)
-    bottom = max(top + 1 - RUNGS, 0)
-    design = Design(target, sizes[bottom:], placements, _warmup(target, sizes[bottom]))
-    stages = design.plan(hardware, rungs=RUNGS)
-    later_seeds = (TESTED_SEEDS - 1) * stages[-1].arms * RUNS_PER_SEED * sum(stage.run_s for stage in stages)
-    return _first_seed_cost(stages, hardware) + hardware.share(later_seeds)
-
-
-def _first_seed_cost(stages: list[Stage], hardware: Hardware) -> float:
-    later_runs = [(stage.runs - stage.arms * RUNS_PER_SEARCH) * stage.run_s for stage in stages]
-    return sum(stage.cost for stage in stages) - hardware.share(sum(later_runs))
+    sizes = cheapest_ladder(ladder_sizes(target, hardware.ranks), target)
+    design = Design(target, sizes, placements, _warmup(target, sizes[0]))
+    return sum(stage.cost for stage in design.plan(hardware, seeds=TESTED_SEEDS))
 
 
 def ladder_sizes(target: RunConfig, ranks: int) -> list[Size]:
@@ -158,7 +149,7 @@ def ladder_sizes(target: RunConfig, ranks: int) -> list[Size]:
     if not (sizes := smaller_sizes(target, ranks)):
         raise InputError("The target is too small to have a ladder below it. Use `normlab sweep` on the target itself.")
     wide = [size for size in sizes if size.settings["model.d_model"] >= USEFUL_WIDTH]
-    return (wide if len(wide) >= 3 else sizes)[::-1]
+    return (wide if len(wide) >= LEAST_RUNGS else sizes)[::-1]
 
 
 def usable_placements(target: RunConfig, asked: Sequence[str] | None) -> list[str]:

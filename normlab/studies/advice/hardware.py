@@ -1,18 +1,21 @@
 """What runs take from a budget, by assumed speeds. `advise` corrects them by the runs that it has timed."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from normlab.common.cores import usable_cores
-from normlab.common.errors import InputError, suggest
+from normlab.common.errors import InputError
 from normlab.configs.schema import ModelConfig, RunConfig
 from normlab.studies.advice.budget import Budget
 from normlab.studies.sweep.gpus import visible_gpus
 from normlab.training.compiling import pays_on_a_cpu
-from normlab.training.costs import GPUS, flops_per_token, gpu_named
+from normlab.training.costs import DEFAULT_GPU, GPUS, flops_per_token, gpu_named, spelled_as_listed
 
-DEFAULT_GPU = "H100"
+log = logging.getLogger(__name__)
+
+UNKNOWN_GPU = "A100"
 GPU_MFU = 0.3  # small models reach less than large ones
 
 
@@ -23,7 +26,7 @@ class Speed:
     flops: float
     block_s: float  # in each step, whatever the block's size
     start_s: float
-    compiling_s: float = 0  # once for each shape and placement
+    compiling_s: float = 0  # on a CPU, once for each shape and placement
     compiled_share: float = 1  # of a step's time
 
 
@@ -38,7 +41,6 @@ class Hardware:
     ranks: int  # of a run
     lanes: int  # runs that make full speed side by side
     charge: float  # the budget's seconds for each second on the clock
-    is_cpu: bool = False
 
     def run_seconds(self, config: RunConfig) -> float:
         """On the clock, without compiling."""
@@ -83,21 +85,23 @@ def find_hardware(
     if budget.counts_gpus or gpu:
         raise InputError("This machine has no GPU. Give GPU-hours with --slurm or --dry-run, or a time without --gpu.")
     lanes = max(min(usable_cores() // ranks, jobs or usable_cores()), 1)
-    return Hardware(f"{lanes * ranks} CPU core(s)", CPU_CORE, vocab_size, ranks, lanes, charge=1, is_cpu=True)
+    return Hardware(f"{lanes * ranks} CPU core(s)", CPU_CORE, vocab_size, ranks, lanes, charge=1)
 
 
 def _gpu_name(given: str | None, cards: int) -> str:
-    names = {name.lower(): name for name in GPUS}
-    if given and given.lower() not in names:
-        raise InputError(f"There is no data sheet for {given}. {suggest(given, names)}")
     if given or not cards:
-        return names[(given or DEFAULT_GPU).lower()]
+        return spelled_as_listed(given or DEFAULT_GPU)
     import torch
 
-    return gpu_named(torch.cuda.get_device_name()) or "A100"
+    card = torch.cuda.get_device_name()
+    if name := gpu_named(card):
+        return name
+    log.warning(f"There is no data sheet for {card}, so the plan starts from an {UNKNOWN_GPU}'s. --gpu names another.")
+    return UNKNOWN_GPU
 
 
 def _gpu_speed(name: str) -> Speed:
+    """A GPU run nearly always compiles, so that is part of its start and its speed."""
     return Speed(flops=GPU_MFU * GPUS[name].tflops * 1e12, block_s=5e-4, start_s=40)
 
 

@@ -16,7 +16,6 @@ from normlab.studies.advice.hardware import Hardware
 from normlab.studies.forecast.figure import edge_figure
 from normlab.studies.forecast.laws import CONFIDENCE
 from normlab.studies.forecast.rungs import Rung, block_params
-from normlab.studies.forecast.sizing import tokens_of
 from normlab.studies.forecast.text import EDGE_NOTE, interval, wrapped
 from normlab.studies.report.naming import full_name
 
@@ -60,7 +59,7 @@ class Advice:
         model = config.model
         return (
             f"For {model.n_layer} blocks of width {model.d_model} ({block_params(model):,} parameters in the blocks) "
-            f"on {tokens_of(config):,} tokens, with {model.init_scheme} init, {model.norm} and {config.optim.name}."
+            f"on {config.tokens:,} tokens, with {model.init_scheme} init, {model.norm} and {config.optim.name}."
         )
 
     @property

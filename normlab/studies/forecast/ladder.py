@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from normlab.configs.schema import RunConfig
 from normlab.studies.forecast.laws import RATE, Law, Point, Prediction, Quantity, fit
 from normlab.studies.forecast.rungs import Rung, ladder_for, smallest_first
-from normlab.studies.forecast.sizing import params_at, tokens_of
+from normlab.studies.forecast.sizing import params_at
 from normlab.studies.report.arms import grouped
 
 Measure = Callable[[Rung], float | None]
@@ -48,7 +48,7 @@ class Ladder:
         warmup = min((rung.warmup for rung in top), key=lambda steps: abs(math.log((steps + 1) / (wanted + 1))))
 
         def unlikeness(rung: Rung) -> tuple[float, ...]:
-            tokens = abs(math.log(rung.tokens / tokens_of(self.target)))
+            tokens = abs(math.log(rung.tokens / self.target.tokens))
             batch = abs(math.log(rung.config.train.batch_size / self.target.train.batch_size))
             return round(tokens, 2), batch, abs(math.log(rung.config.model.n_layer / self.target.model.n_layer))
 
@@ -75,7 +75,7 @@ def point_of(rung: Rung, target: RunConfig, value: float | None, is_lower_bound:
         value=value or math.nan,
         is_lower_bound=is_lower_bound,
         tokens=rung.tokens,
-        batch_tokens=config.train.batch_size * config.model.seq_len,
+        batch_tokens=config.batch_tokens,
         warmup_steps=rung.warmup,
         bulk=rung.params / params_at(target.model, *rung.shape),
     )
@@ -86,7 +86,7 @@ def target_point(target: RunConfig) -> Point:
     return Point(
         model.n_layer,
         model.d_model,
-        tokens=tokens_of(target),
-        batch_tokens=target.train.batch_size * model.seq_len,
+        tokens=target.tokens,
+        batch_tokens=target.batch_tokens,
         warmup_steps=target.schedule.warmup_steps,
     )

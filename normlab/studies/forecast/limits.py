@@ -5,11 +5,13 @@ from normlab.studies.forecast.ladder import Ladder
 from normlab.studies.forecast.laws import Prediction
 from normlab.studies.forecast.records import Extrapolation
 from normlab.studies.forecast.rungs import DECISIVE, block_params, recipe_of
-from normlab.studies.forecast.sizing import Size, tokens_of
+from normlab.studies.forecast.sizing import Size
 
 # How far past its ladder a forecast has succeeded: see the table in docs/findings.md.
 TESTED_REACH = {"params": 2.5, "n_layer": 1.6, "d_model": 1.6, "tokens": 1.0, "steps": 1.0}
 TESTED_SEEDS = 2
+LEAST_RUNGS = 3
+RUNGS = 4  # of a ladder that normlab designs: one more than a law needs, so that it can check itself
 MAX_SPANS = 2.0  # in the log, a target may lie this many of the ladder's own spans beyond it
 MAX_INTERVAL = 100.0  # high over low
 FEWER_TOKENS = 3.0  # for each parameter: a ladder with this many times fewer than its target is in another regime
@@ -25,14 +27,21 @@ def reach_of(ladder: Ladder) -> Extrapolation:
         n_layer=target.model.n_layer / max(rung.config.model.n_layer for rung in rungs),
         d_model=target.model.d_model / max(rung.config.model.d_model for rung in rungs),
         steps=target.train.steps / max(rung.config.train.steps for rung in rungs),
-        tokens=tokens_of(target) / max(rung.tokens for rung in rungs),
+        tokens=target.tokens / max(rung.tokens for rung in rungs),
     )
 
 
-def is_within_reach(size: Size, target: RunConfig) -> bool:
+def cheapest_ladder(sizes: list[Size], target: RunConfig) -> list[Size]:
+    """Of `sizes`, smallest first: the lowest rungs whose top is within the tested reach, or else the nearest."""
+    top = next((number for number, size in enumerate(sizes) if _is_within_reach(size, target)), len(sizes) - 1)
+    end = max(top + 1, LEAST_RUNGS)
+    return sizes[max(end - RUNGS, 0) : end]
+
+
+def _is_within_reach(size: Size, target: RunConfig) -> bool:
     """Whether the step from this rung to the target is no longer than one that is tested."""
     reach = {key: getattr(target.model, key) / size.settings[f"model.{key}"] for key in ("n_layer", "d_model")}
-    reach |= {"params": block_params(target.model) / size.params, "tokens": tokens_of(target) / size.tokens}
+    reach |= {"params": block_params(target.model) / size.params, "tokens": target.tokens / size.tokens}
     return all(factor <= TESTED_REACH[key] for key, factor in reach.items())
 
 
@@ -49,7 +58,7 @@ def refusals(ladder: Ladder) -> list[str]:
     if warmup < warmups[0] or (len(warmups) == 1 and warmup != warmups[0]):
         listed = " and ".join(map(str, warmups[:3]))
         reasons.append(f"the ladder has schedule.warmup_steps={listed}, and the target {warmup}")
-    if (count := len({rung.shape for rung in ladder.rungs})) < 3:
+    if (count := len({rung.shape for rung in ladder.rungs})) < LEAST_RUNGS:
         reasons.append(f"a law needs three sizes, and the ladder has {count}")
     for key in ("n_layer", "d_model"):
         sizes = [getattr(rung.config.model, key) for rung in ladder.rungs]
@@ -68,7 +77,7 @@ def weak_evidence(ladder: Ladder) -> list[str]:
     if behind := [rung for rung in rungs if rung.beats_bigram is False]:
         doubts.append(f"{len(behind)} of its {len(rungs)} rungs do not beat a bigram count table")
     theirs = max(rung.tokens / rung.params for rung in rungs)
-    ours = tokens_of(target) / block_params(target.model)
+    ours = target.tokens / block_params(target.model)
     if ours > FEWER_TOKENS * theirs:
         doubts.append(f"the ladder has at most {theirs:.3g} tokens a parameter, and the target {ours:.3g}")
     return doubts

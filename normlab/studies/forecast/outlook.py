@@ -14,7 +14,6 @@ from normlab.studies.forecast.laws import LOSS, Law, Prediction
 from normlab.studies.forecast.limits import MAX_INTERVAL, doubts_about, reach_of, refusals, weak_evidence
 from normlab.studies.forecast.records import Forecast, Kind
 from normlab.studies.forecast.rungs import Rung, block_params, recipe_of
-from normlab.studies.forecast.sizing import tokens_of
 
 FP16_MAX = 65504.0
 WARMUPS_TRIED = 60  # between the ladder's shortest and its longest, in search of the least
@@ -79,7 +78,7 @@ def outcome_of(forecast: Mapping[str, Any], trained: list[Rung], target: RunConf
         return config.model.placement, config.model.n_layer, config.model.d_model, recipe_of(config)
 
     alike = [rung for rung in trained if identity(rung.config) == identity(target)]
-    rung = next((rung for rung in alike if math.isclose(rung.tokens, tokens_of(target), rel_tol=0.01)), None)
+    rung = next((rung for rung in alike if math.isclose(rung.tokens, target.tokens, rel_tol=0.01)), None)
     if rung is None:
         return None
     if forecast["kind"] != "estimate" or not (rung.failing_lr and rung.max_usable_lr and rung.edge):

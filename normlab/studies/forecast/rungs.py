@@ -9,7 +9,6 @@ import numpy as np
 
 from normlab.common.storage import Json
 from normlab.configs.schema import RunConfig
-from normlab.studies.forecast.sizing import tokens_of
 from normlab.studies.report.arms import USABLE_SHARE, Arm, distinguishing_keys, form_arms, grouped
 from normlab.studies.report.naming import with_common_spellings, with_distinct_placements
 from normlab.studies.report.runs import RunSet
@@ -59,7 +58,7 @@ class Rung:
     )  # by rate: `best_loss`, plus what the same seeds lose there
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "tokens", self.tokens or tokens_of(self.config))
+        object.__setattr__(self, "tokens", self.tokens or self.config.tokens)
         object.__setattr__(self, "smooth_best_lr", self.smooth_best_lr or self.best_lr)
 
     @property

@@ -24,10 +24,6 @@ class Size:
     settings: Json
 
 
-def tokens_of(config: RunConfig) -> int:
-    return config.train.steps * config.train.batch_size * config.model.seq_len
-
-
 def shape_settings(model: ModelConfig, n_layer: int, d_model: int) -> Json:
     """Heads keep their size as nearly as they can, and the MLP its proportion."""
     counts = [count for count in range(1, d_model // 2 + 1) if d_model % (2 * count) == 0] or [1]
@@ -65,7 +61,7 @@ def smaller_sizes(target: RunConfig, ranks: int = 1) -> list[Size]:
         if params > 0.75 * (sizes[-1].params if sizes else whole):
             continue
         batch_size = _batch_size(target, params / whole, ranks)
-        steps = round(tokens_of(target) * params / whole / (batch_size * model.seq_len))
+        steps = round(target.tokens * params / whole / (batch_size * model.seq_len))
         steps = max(steps, min(LEAST_STEPS, target.train.steps))
         settings = {f"model.{key}": value for key, value in shape_settings(model, n_layer, d_model).items()}
         settings |= {"train.steps": steps, "train.batch_size": batch_size}
@@ -111,6 +107,11 @@ def run_settings() -> Json:
         "monitor.profile_steps": [],
         "checkpoint.keep": 1,
     }
+
+
+def rate_settings(target: RunConfig, rate: float) -> Json:
+    """The schedule keeps its shape: its floor moves with the peak."""
+    return {"optim.lr": rate, "schedule.min_lr": rate * (target.schedule.min_lr / target.optim.lr)}
 
 
 def without_rate_keys(deepspeed: Json) -> Json:

@@ -12,20 +12,20 @@ from typing import Any
 from normlab.common.errors import InputError
 from normlab.common.ownership import Contents, OutputFolder
 from normlab.common.plotting import as_svg
-from normlab.common.storage import Json, read_json, strict
+from normlab.common.storage import read_json, strict
 from normlab.configs.loading import merge, nest
 from normlab.configs.parsing import to_yaml
 from normlab.configs.schema import RunConfig
 from normlab.studies.forecast.figure import edge_figure
-from normlab.studies.forecast.limits import TESTED_SEEDS, is_within_reach
+from normlab.studies.forecast.limits import LEAST_RUNGS, TESTED_SEEDS, cheapest_ladder
 from normlab.studies.forecast.ranking import Ranking
 from normlab.studies.forecast.records import Forecast
 from normlab.studies.forecast.rungs import Rung, block_params
 from normlab.studies.forecast.sizing import (
     Size,
+    rate_settings,
     run_settings,
     smaller_sizes,
-    tokens_of,
     without_batch_keys,
     without_rate_keys,
 )
@@ -36,7 +36,6 @@ FORMAT_VERSION = 1
 RECORD_FILE = "forecast.json"
 LADDER_FILE = "ladder.yaml"
 _LAUNCH_NOTE = "# The target at its forecast best rate, or at the low end of the edge's interval if that is less.\n"
-SUGGESTED_RUNGS = 4
 SUGGESTED_RATES = [float(f"{1e-3 * 2.0**power:.3g}") for power in range(-7, 9)]
 
 
@@ -74,7 +73,7 @@ def write_forecast(
     model = own.model
     target = {"placement": model.placement, "n_layer": model.n_layer, "d_model": model.d_model}
     target |= {"params": block_params(model), "lr": own.optim.lr, "warmup_steps": own.schedule.warmup_steps}
-    target |= {"tokens": tokens_of(own), "batch_size": own.train.batch_size}
+    target |= {"tokens": own.tokens, "batch_size": own.train.batch_size}
     declined = [name for name, forecast in forecasts.items() if forecast.kind == "declined"]
     sizes = _sizes_that_would_do(own) if declined else []
     record = {
@@ -101,19 +100,14 @@ def write_forecast(
 
 
 def launch_yaml(target: RunConfig, rate: float, out_dir: Path) -> str:
-    settings: Json = target.model_dump(mode="json") | {"out_dir": str(out_dir)}
-    settings["schedule"]["min_lr"] = rate * (target.schedule.min_lr / target.optim.lr)
-    settings["optim"]["lr"] = rate
-    settings["deepspeed"] = without_rate_keys(target.deepspeed)
+    settings = merge(target.model_dump(mode="json"), nest(rate_settings(target, rate)))
+    settings |= {"out_dir": str(out_dir), "deepspeed": without_rate_keys(target.deepspeed)}
     return to_yaml(settings)
 
 
 def _sizes_that_would_do(target: RunConfig) -> list[Size]:
-    """Smallest first: the cheapest ladder whose top is within the tested reach, or else the nearest there is."""
-    sizes = smaller_sizes(target)
-    top = max(sum(is_within_reach(size, target) for size in sizes) - 1, 0)
-    chosen = sizes[max(min(top, len(sizes) - 3), 0) :][:SUGGESTED_RUNGS]
-    return chosen[::-1] if len(chosen) >= 3 else []
+    sizes = cheapest_ladder(smaller_sizes(target)[::-1], target)
+    return sizes if len(sizes) >= LEAST_RUNGS else []
 
 
 def _ladder_yaml(target: RunConfig, sizes: list[Size], placements: list[str]) -> str:

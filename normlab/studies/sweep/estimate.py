@@ -64,7 +64,7 @@ def _seconds(config: RunConfig, cost: Cost) -> float:
     train = config.train
     evaluations = math.ceil(train.steps / (train.eval_every or train.steps))
     tokens = min(train.eval_tokens, cost.val_tokens)
-    forward_passes = evaluations * tokens / (train.batch_size * config.model.seq_len)
+    forward_passes = evaluations * tokens / config.batch_tokens
     return cost.start_s + cost.step_s * (train.steps + forward_passes / 3)
 
 
