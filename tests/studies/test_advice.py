@@ -153,6 +153,12 @@ def test_no_budget_still_gives_a_guess_and_users_text_stays_text(tmp_path, capsy
     assert "another target" in capsys.readouterr().err
 
 
+def test_the_page_names_no_gpu_that_was_only_assumed(tmp_path):
+    advise(tmp_path, "--budget=0.0001gpuh", "--slurm")
+    page = (tmp_path / "advice.html").read_text()
+    assert "on a Slurm cluster" in page and "H100" not in page
+
+
 @pytest.mark.slow
 def test_a_larger_budget_goes_on_from_the_runs_that_are_there(tmp_path):
     first = advise(tmp_path, "--budget=18s", "--placements=pre")

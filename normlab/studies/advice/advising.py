@@ -52,9 +52,8 @@ def advise(target: RunConfig, budget: Budget, out: Path, options: Options, began
     with sole_writer(out):
         design, progress = folder.resume_or_begin(design, budget, options.ranks, out)  # another call may have ended
         climb = Climb(design, progress, hardware, budget, out)
-        log.info(
-            f"A ladder from {design.sizes[0].name} up, for {budget}, on {hardware.name}. {len(climb.results)} done."
-        )
+        where = "a Slurm cluster" if options.is_slurm else hardware.name  # a cluster's GPUs are only assumed
+        log.info(f"A ladder from {design.sizes[0].name} up, for {budget}, on {where}. {len(climb.results)} done.")
         if pool:
             climb.run_here(pool, began)
         elif tasks := climb.write_array(options.jobs):
@@ -63,12 +62,12 @@ def advise(target: RunConfig, budget: Budget, out: Path, options: Options, began
                 f"  sbatch {shlex.quote(str(out / SCRIPT_FILE))}\n"
                 f"When they have ended, run this command again. {budget.spell(progress.spent_s)} of {budget} is spent."
             )
-        advice = _advice(climb)
+        advice = _advice(climb, where)
         _write(advice, climb)
     return f"{advice.as_text()}\nThe page: {out / folder.PAGE_FILE}\nThe config: {out / folder.LAUNCH_FILE}"
 
 
-def _advice(climb: Climb) -> Advice:
+def _advice(climb: Climb, where: str) -> Advice:
     design, progress = climb.design, climb.progress
     rungs = climb.search.rungs()
     dropped = climb.search.dropped()
@@ -87,7 +86,7 @@ def _advice(climb: Climb) -> Advice:
         budget=climb.budget,
         spent_s=progress.spent_s,
         settling_s=None if decision.safety == "safe" or is_exhausted else max(settling_s, 1.5 * climb.budget.seconds),
-        hardware=climb.hardware.name,
+        hardware=where,
     )
 
 

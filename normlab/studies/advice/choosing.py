@@ -77,10 +77,8 @@ def decide(design: Design, rungs: list[Rung], dropped: Collection[str] = ()) -> 
 
 
 def advised(target: RunConfig, choice: Choice, rate: float) -> RunConfig:
-    changes = rate_settings(target, rate) | {
-        "model.placement": choice.placement,
-        "schedule.warmup_steps": choice.warmup,
-    }
+    changes = rate_settings(target, rate)
+    changes |= {"model.placement": choice.placement, "schedule.warmup_steps": choice.warmup}
     return with_changes(target.model_copy(update={"deepspeed": without_rate_keys(target.deepspeed)}), changes)
 
 
