@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import reprlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -219,7 +220,8 @@ def _explain(schema: type[BaseModel], key: str, problems: list[Any]) -> str:
         return f"{key} is a section. Set one of its keys, such as {next(k for k in keys if k.startswith(key + '.'))}."
     if limit := next((found["ctx"]["le"] for found in problems if found["type"] == "less_than_equal"), None):
         return f"{key} cannot be {given}: the limit is {spelled_limit(limit)}. Lower it."
-    wanted = ", or ".join(dict.fromkeys(found["msg"].removeprefix("Input ").split(", ")[0] for found in problems))
+    demands = (re.sub(r"^\w+ (?=should)", "", found["msg"]).split(", ")[0] for found in problems)
+    wanted = ", or ".join(dict.fromkeys(demands))
     return f"{key} cannot be {given}: it {wanted[0].lower()}{wanted[1:]}."
 
 

@@ -63,6 +63,7 @@ def test_configs_as_windows_saves_them(tmp_path, encoding):
         ("train.micro_batch_size=3", "multiple of train.micro_batch_size (3)"),
         ("train.batch_size=5000", "one batch needs"),
         ("data.source=absent.txt", "No file matches the source absent.txt"),
+        ("data.source=", "data.source cannot be '': it should have at least 1 character"),
         ("data.tokenizer=bytes", "Did you mean byte?"),
         ("deepspeed.scheduler.type=WarmupLR", "may not set scheduler"),
         ("--steps=5", "unrecognized arguments"),
