@@ -1,4 +1,4 @@
-# The model that docs/findings.md forecasts from books_ladder.yaml. Add data.source=<the books>.
+# The model that books_ladder.yaml forecasts. Add data.source=<the books>.
 model: {n_layer: 12, d_model: 80, n_head: 5, seq_len: 32, mlp: gelu}
 data: {tokenizer: bpe, vocab_size: 512}
 optim: {lr: 4.0e-3}
