@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import signal
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +13,7 @@ from hypothesis import strategies as st
 
 from normlab.cli import main
 from normlab.studies.report.arms import Arm
+from normlab.studies.sweep.pool import Pool
 from normlab.studies.sweep.search import toward_largest_rate, toward_least_warmup
 
 SEEDS = [0, 1, 2]
@@ -82,3 +86,36 @@ def test_a_real_ladder_is_searched_and_a_second_start_runs_nothing(tiny, tmp_pat
     assert not arm["max_usable_lr_is_bound"] and arm["lr_sensitivity"] is None
     assert main(command) == 0
     assert stamps == {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/runs/*/summary.json")}
+
+
+@pytest.mark.slow
+def test_a_search_goes_on_while_another_waits_for_its_run(tiny, tmp_path, monkeypatch):
+    """The first run of `pre` is frozen until `peri` starts its second."""
+    start = Pool._start
+    events = []
+    frozen = []
+
+    def thaw():
+        events.append("thawed")
+        os.kill(frozen.pop(), signal.SIGCONT)
+
+    watchdog = threading.Timer(120, thaw)  # a sweep that waits for the frozen run must fail, and not hang
+
+    def watched_start(pool, config, *rest):
+        attempt = start(pool, config, *rest)
+        events.append(config.model.placement)
+        if events == ["pre"]:
+            frozen.append(attempt.processes[0].pid)
+            os.kill(frozen[0], signal.SIGSTOP)
+            watchdog.start()
+        elif frozen and events.count("peri") == 2:
+            watchdog.cancel()
+            thaw()
+        return attempt
+
+    monkeypatch.setattr(Pool, "_start", watched_start)
+    grid = {"model.placement": ["pre", "peri"], "optim.lr": [1e-3, 1e-2]}
+    study = {"base": str(tiny), "grid": grid, "search": "optim.lr", "seeds": [0]}
+    (tmp_path / "study.json").write_text(json.dumps(study))
+    assert main(["sweep", "--config", str(tmp_path / "study.json"), "--jobs", "2", "--out", str(tmp_path / "out")]) == 0
+    assert events == ["pre", "peri", "peri", "thawed", "pre"]

@@ -1,5 +1,6 @@
 """Runs packed onto the free cores or GPUs, each in processes of its own."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -8,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -61,9 +62,15 @@ class Pool:
         self._estimates: dict[str, float] = {}
         self._context = process_context()
 
-    def run_all(self, configs: Sequence[RunConfig], study_size: int) -> Generator[Attempt, None, None]:
-        """Yields each run as it ends. Threads follow the whole study, so a resumed run keeps its rounding."""
+    def run_all(
+        self, configs: Sequence[RunConfig], study_size: int, more: Callable[[], Sequence[RunConfig]] = tuple
+    ) -> Generator[Attempt, None, None]:
+        """Yields each run as it ends. If none is waiting then, it asks for `more`.
+
+        Threads follow the whole study, so a resumed run keeps its rounding.
+        """
         waiting = deque(configs)
+        numbers = itertools.count()
         threads = max(usable_cores() // (min(self.slots, study_size) * self.ranks), 1)
         threads = min(threads, requested_threads() or threads)
         running: list[Attempt] = []
@@ -74,12 +81,14 @@ class Pool:
                         booking = self._book(waiting[0], [each.booking for each in running if each.booking])
                         if self.gpus and not booking:
                             break
-                        meeting = str(Path(meetings, str(len(waiting))))
+                        meeting = str(Path(meetings, str(next(numbers))))
                         running.append(self._start(waiting.popleft(), booking, threads, meeting))
                     wait([p.sentinel for each in running for p in each.processes if p.exitcode is None], 1)
                     for attempt in list(filter(_has_ended, running)):
                         running.remove(attempt)
                         yield attempt
+                        if not waiting:
+                            waiting.extend(more())
             finally:
                 _stop([process for attempt in running for process in attempt.processes])
 

@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
@@ -66,15 +67,15 @@ class RunQueue:
         self._finished: dict[str, Run] = {}  # by out_dir
         self._only_in_table: set[str] = set()
 
-    def due(self) -> list[RunConfig]:
-        """It also lists the sweep's runs in its folder, whose lock the caller holds."""
+    def due(self, running: Collection[str] = ()) -> list[RunConfig]:
+        """Apart from those `running`, by out_dir. It also lists the runs in the folder, whose lock the caller holds."""
         if key := self.study.search:
-            pairs = zip(self.study.cells, self.configs, strict=True)
-            searches = grouped(pairs, lambda pair: repr(pair[0].settings | {key: None}))
-            due = [config for search in searches for config in self._next_of([config for _, config in search], key)]
-            listed = [config for config in self.configs if config.out_dir in self._finished] + due
+            due = [config for search in self._searches_at_rest(key, running) for config in self._next_of(search, key)]
+            begun = [config for config in self.configs if config.out_dir in self._finished or config.out_dir in running]
+            listed = begun + due
         else:
-            due = [each for each in self.configs if not self.result(each)] if self.table else unfinished(self.configs)
+            rest = [config for config in self.configs if config.out_dir not in running]
+            due = [config for config in rest if not self.result(config)] if self.table else unfinished(rest)
             listed = self.configs
         self._write_record([config for config in listed if config.out_dir not in self._only_in_table])
         for config in due:
@@ -101,6 +102,13 @@ class RunQueue:
             self._finished[name] = row
             self._only_in_table.add(name)
         return self._finished.get(name)
+
+    def _searches_at_rest(self, key: str, running: Collection[str]) -> list[list[RunConfig]]:
+        """A search waits for all of its own runs, so that its path does not depend on which ends first."""
+        pairs = zip(self.study.cells, self.configs, strict=True)
+        groups = grouped(pairs, lambda pair: repr(pair[0].settings | {key: None}))
+        searches = [[config for _, config in group] for group in groups]
+        return [search for search in searches if not any(config.out_dir in running for config in search)]
 
     def _next_of(self, configs: list[RunConfig], key: str) -> list[RunConfig]:
         value_of = attrgetter(key)
@@ -150,21 +158,25 @@ def _run_due(queue: RunQueue, pool: Pool, todo: list[RunConfig]) -> None:
     """A terminal gets a bar and the crashes, so that the report stays on the screen. A log gets a line per run."""
     is_search = queue.study.search is not None
     has_bar = bool(todo) and sys.stderr.isatty()
-    tried = set()
+    tried: set[str] = set()  # by out_dir
+    running: set[str] = set()
+
+    def take(due: list[RunConfig]) -> list[RunConfig]:
+        new = [config for config in due if config.out_dir not in tried]
+        running.update(config.out_dir for config in new)
+        return sorted(new, key=_size, reverse=True) if is_search else new  # the longest must not start last
+
     with progress_bar("sweep", total=None if is_search else len(todo), unit="run", disable=not has_bar) as bar:
-        while todo:
-            if is_search:  # largest first, so that no core waits long for the end of a round
-                todo.sort(key=_size, reverse=True)
-            for attempt in pool.run_all(todo, len(queue.configs)):
-                news = f"{Path(attempt.config.out_dir).name}: {record_outcome(attempt)}"
-                if not has_bar or unfinished([attempt.config]):
-                    log.info(news)
-                if queue.table:  # at once, since the machine may not last until the end of the round
-                    queue.result(attempt.config)
-                tried.add(attempt.config.out_dir)
-                bar.set_postfix_str(news, refresh=False)
-                bar.update()
-            todo = [config for config in queue.due() if config.out_dir not in tried]
+        for attempt in pool.run_all(take(todo), len(queue.configs), lambda: take(queue.due(running))):
+            news = f"{Path(attempt.config.out_dir).name}: {record_outcome(attempt)}"
+            if not has_bar or unfinished([attempt.config]):
+                log.info(news)
+            if queue.table:  # at once, since the machine may not last until the sweep's end
+                queue.result(attempt.config)
+            tried.add(attempt.config.out_dir)
+            running.discard(attempt.config.out_dir)
+            bar.set_postfix_str(news, refresh=False)
+            bar.update()
 
 
 def last_words(attempt: Attempt) -> str:
