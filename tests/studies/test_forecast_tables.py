@@ -8,6 +8,7 @@ from normlab.cli import main
 from normlab.configs.loading import load_config
 from normlab.configs.study import load_study
 from normlab.studies.forecast.table_rungs import rungs_of_tables
+from normlab.studies.report.arms import grouped
 from tests.studies.planted import TARGET, best_loss, edge, forecast, rows, write_table, write_target
 from tests.support import ROOT
 
@@ -54,6 +55,16 @@ def test_safe_needs_evidence(table, ladder, target, doubt):
     pre = forecast(table, lr=5e-4, **target)["placements"]["pre"]
     assert pre["safety"] == ("untested" if doubt else "safe")
     assert doubt in " ".join(pre["doubts"]) if doubt else not pre["doubts"]
+
+
+def test_a_second_seed_at_the_best_rate_alone_does_not_move_the_edge(table):
+    first = list(rows(seeds=[0]))
+    before = forecast(write_table(table, first), lr=5e-4)["placements"]["pre"]
+    cells = grouped(first, lambda row: (row["n_layer"], row["d_model"], row["tokens"]))
+    second = [min(cell, key=lambda row: row["loss"]) | {"seed": 1} for cell in cells]
+    after = forecast(write_table(table, first + second), lr=5e-4)["placements"]["pre"]
+    assert [rung["edge"] for rung in after["rungs"]] == pytest.approx([rung["edge"] for rung in before["rungs"]])
+    assert after["safety"] == "untested" and "1 seed" in " ".join(after["doubts"])
 
 
 def test_rungs_too_short_for_anything_to_learn_are_left_out(table):

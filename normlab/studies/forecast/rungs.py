@@ -39,14 +39,14 @@ def recipe_of(config: RunConfig) -> Json:
 class Rung:
     config: RunConfig
     params: int  # without the embeddings
-    seeds: int
+    seeds: int  # that both the best rate and the edge have
     lowest_lr: float  # that was tried
     too_low_lr: float | None  # the highest rate below the best at which a run did not learn
     best_lr: float
     best_loss: float
     max_usable_lr: float | None  # None: no rate learned on every seed
     failing_lr: float | None  # None: the edge lies above the grid
-    edge: float | None  # between those two, where the worst seed's gain crosses the line
+    edge: float | None  # where the worst seed's gain crosses the line, between `failing_lr` and the rate below it
     best_is_inside: bool
     init_grad_norm: float
     residual_peak: float  # at the largest usable rate
@@ -87,7 +87,9 @@ class Rung:
     def of(cls, arm: Arm) -> "Rung":
         usable = arm.max_usable_rate
         config = arm.example.config
-        failing = min((rate for rate in arm.runs if usable and rate > usable and not arm.passes(rate)), default=None)
+        # It lies above `usable` where only the lower rates were repeated on more seeds.
+        passing = max(arm.passing_rates, default=None)
+        failing = min((rate for rate in arm.runs if passing and rate > passing), default=None)
         slow = [
             rate
             for rate, runs in arm.runs.items()
@@ -98,14 +100,14 @@ class Rung:
         return cls(
             config=config,
             params=block_params(config.model),
-            seeds=len(arm.best_runs),
+            seeds=min(len(arm.best_runs), len(arm.runs[passing or arm.best_rate])),
             lowest_lr=min(arm.runs),
             too_low_lr=max(slow, default=None),
             best_lr=arm.best_rate,
             best_loss=arm.loss,
             max_usable_lr=usable,
             failing_lr=failing,
-            edge=_crossing(arm, usable, failing) if usable and failing else usable,
+            edge=_crossing(arm, passing, failing) if passing and failing else passing,
             best_is_inside=arm.has_learned and len(arm.runs) > 1 and arm.edge is None,
             init_grad_norm=geometric_mean(norms) if norms and all(norm > 0 for norm in norms) else math.nan,
             residual_peak=float(np.max([run.residual_peak for run in arm.runs[usable or arm.best_rate].values()])),

@@ -150,10 +150,14 @@ class Arm:
         )
 
     @property
+    def passing_rates(self) -> list[float]:
+        """Upward from the best rate, until one fails."""
+        return list(itertools.takewhile(self.passes, sorted(rate for rate in self.runs if rate >= self.best_rate)))
+
+    @property
     def max_usable_rate(self) -> float | None:
-        """Upward from the best rate, the last that passes and has every seed."""
-        passing = itertools.takewhile(self.passes, sorted(rate for rate in self.runs if rate >= self.best_rate))
-        return max((rate for rate in passing if len(self.runs[rate]) == len(self.best_runs)), default=None)
+        """The last of the passing rates that has every seed."""
+        return max((rate for rate in self.passing_rates if len(self.runs[rate]) == len(self.best_runs)), default=None)
 
     @property
     def near_best_rates(self) -> tuple[float, float] | None:
