@@ -7,8 +7,8 @@ from normlab.studies.forecast.records import Extrapolation
 from normlab.studies.forecast.rungs import DECISIVE, block_params, recipe_of
 from normlab.studies.forecast.sizing import Size
 
-# How far past its ladder a forecast has succeeded: see the table in docs/findings.md.
-TESTED_REACH = {"params": 2.5, "n_layer": 1.6, "d_model": 1.6, "tokens": 1.0, "steps": 1.0}
+# How far past its ladder a forecast has succeeded, along each axis: see the table in docs/findings.md.
+TESTED_REACH = {"params": 4.5, "n_layer": 1.6, "d_model": 1.6, "tokens": 4.4, "steps": 4.4}
 TESTED_SEEDS = 2
 LEAST_RUNGS = 3
 RUNGS = 4  # of a ladder that normlab designs: one more than a law needs, so that it can check itself
