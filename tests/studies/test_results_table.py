@@ -15,6 +15,7 @@ def test_a_run_with_a_row_is_not_made_again_when_its_folder_is_gone(tiny, tmp_pa
     shutil.rmtree(out)
     assert main(command) == 0 and "already" in capsys.readouterr().out
     assert main([*command, "seeds=[0,1]"]) == 0
+    assert "1 run(s) are only in the sweep's --table" in capsys.readouterr().out
     assert len(list(out.glob("runs/*"))) == 1 and str(tiny.parent) not in table.read_text()
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert [(row["seed"], row["tokens"], row["model.embed_std"]) for row in rows] == [(s, "256", "0.5") for s in "01"]

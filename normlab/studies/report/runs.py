@@ -130,6 +130,7 @@ class RunSet:
     is_searched: bool = False
     unreadable: list[str] = field(default_factory=list)  # what is wrong with each folder that gave no run
     external: list[Run] = field(default_factory=list)  # of other trainers
+    only_in_table: int = 0  # runs of a sweep that have a row in its --table, and no folder
 
     def warnings(self) -> list[str]:
         """A sentence for each run, or kind of run, that is missing from the results or is only partly in them."""
@@ -140,6 +141,11 @@ class RunSet:
         ]
         if self.not_started:
             warnings.append(f"{self.not_started} run(s) of the sweep have not started.")
+        if self.only_in_table:
+            warnings.append(
+                f"{self.only_in_table} run(s) are only in the sweep's --table and are left out, so a best rate or an "
+                "edge here may be wrong. `normlab forecast` reads the whole table."
+            )
         warnings += [f"A damaged run is left out: {problem}" for problem in self.unreadable]
         damaged = [run for run in self.runs + self.external if run.damage]
         warnings += [f"{run.name} has no curves or layer measures: {run.damage}" for run in damaged]
@@ -204,6 +210,7 @@ def find_runs(paths: Sequence[str | Path]) -> RunSet:
         not_started=0,
         is_searched=any(sweep.get("search") for sweep in sweeps),
         unreadable=[problem for sweep in sweeps for problem in sweep.get("damaged", {}).values()],
+        only_in_table=sum(sweep.get("only_in_table", 0) for sweep in sweeps),
     )
     root = os.path.commonpath([path.parent for path in run_folders])
     for path, folder in run_folders.items():

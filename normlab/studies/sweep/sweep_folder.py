@@ -125,6 +125,7 @@ class RunQueue:
             "varied": self._varied,
             "search": self.study.search,
             "runs": [str(Path(config.out_dir).relative_to(self.out)) for config in listed],
+            "only_in_table": len(self._only_in_table),
             "damaged": {str(path.relative_to(self.out)): why for path, why in self._matching.damaged.items()},
         }
         sweep_output(self.out).write_record(record, SWEEP_VERSION)
