@@ -8,6 +8,7 @@ from statistics import geometric_mean
 from normlab.configs.loading import load_config
 from normlab.studies.forecast.rungs import smallest_first
 from normlab.studies.forecast.table_rungs import rungs_of_tables
+from normlab.studies.report.naming import FULL_NAMES
 from tests.support import ROOT
 
 FOLDER = ROOT / "docs" / "findings"
@@ -75,6 +76,16 @@ def test_the_ladder():
         depth, width = rung.shape
         cells = cells_after(f"{depth} × {width} | {rung.config.train.steps:,}")
         assert cells[PLACEMENTS.index(rung.config.model.placement)] == f"{rung.edge:.2g} ({rung.best_loss:.2f})"
+
+
+def test_the_other_placements():
+    rungs = {rung.config.model.placement: rung for rung in rungs_in("others.csv")}
+    assert rungs.keys() == set(FULL_NAMES) - {"peri", "pre", "post"}
+    assert not rungs.pop("plain").has_learned
+    for name, rung in rungs.items():
+        assert rung.beats_bigram and rung.seeds == 2
+        label = "`model.embed_std=1` has" if name == "sandwich" else f"`{name}` |"
+        assert f"{label} {rung.edge:.2g} ({rung.best_loss:.2f})" in PAGE
 
 
 def test_the_forecast_against_the_outcome():
