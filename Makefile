@@ -7,10 +7,11 @@ QUICKSTART := runs/quickstart
 GPU_RESULTS := runs/gpu
 GPU_SIM := .venv-gpu-sim
 LOWER := .venv-lower
+LLAMA := .venv-llama-cpp
 GPU_SIM_TORCH := torch==2.11.0
 GPU_BENCH := data.source=builtin train.batch_size=64
 
-.PHONY: run check test gpu gpu-tests gpu-bench gpu-sim lower-bounds lint bytecode docs setup links
+.PHONY: run check test gpu gpu-tests gpu-bench gpu-sim llama-cpp lower-bounds lint bytecode docs setup links
 
 run: .venv/.installed
 	@$(BIN)/normlab sweep --config quickstart --out $(QUICKSTART)
@@ -55,6 +56,13 @@ $(GPU_SIM)/.installed: pyproject.toml constraints.txt
 	grep -v '^torch==' constraints.txt > $(GPU_SIM)/constraints.txt
 	$(GPU_SIM)/bin/pip install -q -c $(GPU_SIM)/constraints.txt $(GPU_SIM_TORCH) hypothesis pytest pytest-xdist -e .
 	touch $@
+
+# GGUF exports in llama.cpp itself, from conda-forge. It needs micromamba.
+llama-cpp: setup $(LLAMA)/bin/llama-server
+	PATH=$$PATH:$(CURDIR)/$(LLAMA)/bin $(BIN)/pytest -q -rs tests/hf/test_gguf.py
+
+$(LLAMA)/bin/llama-server:
+	micromamba create -y -q -p $(CURDIR)/$(LLAMA) -c conda-forge "llama.cpp=*=cpu*"
 
 # The tests, with each dependency at the oldest version that pyproject.toml allows. torch's is run by gpu-sim.
 lower-bounds: $(LOWER)/.installed

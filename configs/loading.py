@@ -12,9 +12,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from normlab.configs.deepspeed_section import OWNED_DEEPSPEED_KEYS, value_at
+from normlab.configs.fields import MAX_COUNT
+from normlab.configs.model_schema import FREE_OF_THE_WEIGHTS, ROPE_KEYS, ModelConfig
 from normlab.configs.parsing import parse_value, read_mapping
+from normlab.configs.phases import MAX_PHASES
 from normlab.configs.plugins import located, with_plugins
-from normlab.configs.schema import FREE_OF_THE_WEIGHTS, MAX_COUNT, DataConfig, ModelConfig, RunConfig
+from normlab.configs.schema import DataConfig, RunConfig
 from normlab.util.errors import NEAR, InputError, similarity, suggest
 from normlab.util.files import Settings
 
@@ -80,19 +83,22 @@ def launched_config(settings: Settings, world_size: int | None = None) -> RunCon
         draft = validate(RunConfig, merge(settings, nest(dict.fromkeys(automatic, 1))), {"is_stored": True})
         meanings = {CAP: _auto_cap(draft), WARMUP: math.ceil(AUTO_WARMUP_SHARE * draft.train.steps)}
         values = {key: meanings[key] for key in automatic}
-    return validate(RunConfig, merge(settings, nest(values)), {"world_size": world_size}).with_automatic(values)
+    config = validate(RunConfig, merge(settings, nest(values)), {"world_size": world_size}).with_automatic(values)
+    if config.train.tokens and value_at(settings, "train.steps") not in (None, config.train.steps):
+        raise InputError(f"train.tokens makes {config.train.steps:,} steps, and train.steps differs. Give one of them.")
+    return config
 
 
 def _auto_cap(config: RunConfig) -> int:
     """The tokens that the run reads and its validation share, rounded up to two digits."""
-    needed = max((config.tokens + 2 * config.model.seq_len) / (1 - config.data.val_fraction), LEAST_AUTO_CAP)
+    needed = max((config.tokens + 2 * config.phases[-1].seq_len) / (1 - config.data.val_fraction), LEAST_AUTO_CAP)
     unit = 10 ** (math.floor(math.log10(needed)) - 1)
     return min(math.ceil(needed / unit) * unit, MAX_COUNT)
 
 
 def with_changes(config: RunConfig, changes: Settings) -> RunConfig:
     """A checked copy, with these settings by dotted key. It executes no plug-in's file."""
-    settings = merge(config.model_dump(mode="json"), nest(changes))
+    settings = merge(_without_replaced_length(config.model_dump(mode="json"), nest(changes)), nest(changes))
     return validate(RunConfig, with_plugins(settings, executes=False))
 
 
@@ -151,7 +157,7 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
         key, equals, text = override.partition("=")
         if not (key and equals):
             raise InputError(f"{override!r} is not an override. Write key=value, such as optim.lr=3e-4.")
-        is_text = key in _TEXT_KEYS or key.startswith("data.validation.")
+        is_text = key in _TEXT_KEYS or key.startswith(("data.validation.", "train.tasks."))
         as_typed = is_text and text != "null" and not text.startswith(("[", "{"))
         settings[key] = text if as_typed else parse_value(text, override)
     return nest(settings)
@@ -185,7 +191,7 @@ def merge(base: Settings, changes: Settings) -> Settings:
 
 def overlay(base: Settings, changes: Settings) -> Settings:
     """As `merge`, for the user's layers of settings. A new source replaces what described the one beneath it."""
-    base = dict(base)
+    base = _without_replaced_length(base, changes)
     old_source, new_source = (str(value_at(each, "data.source") or "") for each in (base, changes))
     if new_source and old_source.startswith("hf://") and old_source not in new_source:
         base["data"] = {key: value for key, value in base["data"].items() if key not in _PART_OF_A_DATASET}
@@ -194,10 +200,17 @@ def overlay(base: Settings, changes: Settings) -> Settings:
     return merge(base, changes)
 
 
+def _without_replaced_length(base: Settings, changes: Settings) -> Settings:
+    """A length in steps replaces one in tokens, and the other way round."""
+    if (value_at(changes, "train.steps") or value_at(changes, "train.tokens")) and isinstance(base.get("train"), dict):
+        return base | {"train": {key: value for key, value in base["train"].items() if key not in ("steps", "tokens")}}
+    return dict(base)
+
+
 def _outlasts_new_weights(key: str, value: Any) -> bool:
     if key not in ModelConfig.model_fields:
         return True  # to be refused by name
-    is_default_rope = key.startswith("rope_") and value == ModelConfig.model_fields[key].default
+    is_default_rope = key in ROPE_KEYS and value == ModelConfig.model_fields[key].default
     return key in FREE_OF_THE_WEIGHTS and not is_default_rope
 
 
@@ -234,6 +247,8 @@ def _explain(schema: type[BaseModel], key: str, problems: list[Any]) -> str:
     problem = problems[0]
     keys = schema_keys(schema)
     given = reprlib.repr(problem["input"])
+    if problem["type"] == "extra_forbidden" and key.startswith("optim.groups."):
+        return f"Unknown key {key}. A group has an lr_scale and a weight_decay."
     if problem["type"] == "extra_forbidden":
         return f"Unknown key {key}. {_key_advice(key, list(keys))}"
     if problem["type"] == "missing":
@@ -243,8 +258,15 @@ def _explain(schema: type[BaseModel], key: str, problems: list[Any]) -> str:
         return message if isinstance(problem["input"], dict) else f"{key}: {message}"
     if key == "train.skip_steps":
         return "train.skip_steps takes up to 1,000 pairs of steps, counted from 1, as in [[4000, 4200]]."
-    if key == "data.validation":
-        return "data.validation maps names of letters, digits, _ and - to sources, as in {books: books/}."
+    if key in ("data.validation", "train.tasks"):
+        return f"{key} maps names of letters, digits, _ and - to sources, as in {{mine: mine.jsonl}}."
+    if key == "train.phases":
+        return f"train.phases is a list of up to {MAX_PHASES}, as in [{{from_step: 9000, train.batch_size: 1024}}]."
+    if key == "optim.groups":
+        return (
+            "optim.groups gives a role an lr_scale or a weight_decay of 0 or more, as in {embedding: {lr_scale: 10}}. "
+            "The roles are embedding, head, matrix, gain, scale and bias."
+        )
     if key == "monitor.wandb":
         return f"monitor.wandb cannot be {given}. Give a project's name, without any of / \\ # ? % :"
     if key in ("model.custom_placements", "model.rope_scaling"):

@@ -48,7 +48,8 @@ class Placement:
     scale_embeddings: bool = False  # by init_scale at the start, and by √d_model in the forward pass
     block_sha256: str | None = None  # of the plug-in that builds the blocks; None: they are made of the slots above
     output_gain: Power = Power()  # where the gains of the `output` norms start; n is the number of blocks
-    block: Literal["keel", "parallel", "mhc", "attn_residual"] | None = None  # a block of model/designs.py
+    block: Literal["keel", "parallel", "mhc", "attn_residual", "gated_residual"] | None = None  # of model/designs.py
+    averages: bool = False  # the k-th sum is √((k − 1) / k) · x + update / √k, where the embedding is the first
 
 
 PLACEMENTS = {
@@ -72,4 +73,6 @@ PLACEMENTS = {
     "parallel": Placement(("input",), ("input",), block="parallel"),
     "mhc": Placement(("input",), ("input",), block="mhc"),
     "attn_residual": Placement(("input",), ("input",), block="attn_residual"),
+    "gated_residual": Placement(("input",), ("input",), block="gated_residual"),
+    "averaged_sandwich": Placement(("input", "output"), ("input", "output"), averages=True),
 }

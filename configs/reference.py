@@ -8,8 +8,9 @@ from typing import Literal, get_args, get_origin
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
+from normlab.configs.fields import MAX_COUNT, MAX_NUMBER, Section
 from normlab.configs.loading import schema_keys, spelled_limit
-from normlab.configs.schema import MAX_COUNT, MAX_NUMBER, RunConfig, Section
+from normlab.configs.schema import RunConfig
 
 HEADING = "## Keys\n"
 

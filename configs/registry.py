@@ -16,7 +16,7 @@ Kind = Literal["norm", "block", "optimizer", "measure"]
 Part = TypeVar("Part", bound=Callable[..., Any])
 
 BUILT_IN: dict[Kind, tuple[str, ...]] = {
-    "norm": ("rmsnorm", "layernorm", "dyt", "derf"),
+    "norm": ("rmsnorm", "layernorm", "dyt", "derf", "gated"),
     "block": tuple(PLACEMENTS),
     "optimizer": ("adamw", "adam", "radam", "sgd", "muon"),
     "measure": (),  # the monitor knows its own

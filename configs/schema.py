@@ -1,307 +1,37 @@
-"""Every key of a run config, with its type, default and meaning."""
+"""Every key of a run config, with its type, default and meaning. The model's are in model_schema.py."""
 
-import dataclasses
-import math
-import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     PrivateAttr,
+    ValidationError,
     ValidationInfo,
     model_validator,
 )
 
 from normlab.configs import deepspeed_section
-from normlab.configs.placements import PLACEMENTS, InitScheme, Placement
+from normlab.configs.fields import Count, Digest, Fraction, Length, NoBool, NonNegative, Positive, Section, Size, Text
+from normlab.configs.model_schema import ModelConfig
+from normlab.configs.phases import FROM_STEP, MAX_PHASES, Phase, changes_at, checked_phases, lay_out, steps_for
 from normlab.configs.registry import BUILT_IN
 from normlab.util.errors import suggest
 
-MAX_COUNT = 10**18  # of a whole number without a limit of its own
-MAX_NUMBER = 1e30  # of any other number, so that it fits fp32
-
-
-def _refuse_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, got {str(value).lower()}.")
-    return value
-
-
-def _usable_as_a_path(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("it holds a NUL character. Remove it.")
-    try:
-        Path(text).expanduser()
-    except RuntimeError:
-        raise ValueError(f"{text} names no user's home folder. Write the path in full.") from None
-    return text
-
-
-_Number = BeforeValidator(_refuse_bool)
-Count = Annotated[int, _Number, Field(ge=0, le=MAX_COUNT)]
-Size = Annotated[int, _Number, Field(gt=0, le=MAX_COUNT)]
-Depth = Annotated[int, _Number, Field(gt=0, le=10_000)]
-Width = Annotated[int, _Number, Field(gt=0, le=2**20)]
-Length = Annotated[int, _Number, Field(gt=0, le=2**24)]
-Positive = Annotated[float, _Number, Field(gt=0, le=MAX_NUMBER)]
-NonNegative = Annotated[float, _Number, Field(ge=0, le=MAX_NUMBER)]
-Fraction = Annotated[float, _Number, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_usable_as_a_path)]
-_SHA256 = r"^[0-9a-f]{64}$"
-Digest = Annotated[str, Field(pattern=_SHA256)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
-
-
-def _round_up(value: float, multiple: int) -> int:
-    return math.ceil(value / multiple) * multiple
-
-
-def _harm_of_zero_outputs(layouts: list[Placement]) -> str | None:
-    if any("output" in (*layout.attention, *layout.mlp) for layout in layouts):
-        return "a norm on a zero output multiplies the first gradients by 1/√ε"
-    if any(layout.residual_gain or not layout.residual for layout in layouts):
-        return "no gradient would ever reach the branches"
-    return None
-
-
-class RopeScaling(Section):
-    """Llama 3's stretching of the slow rotary frequencies, with the names of its config.json."""
-
-    factor: Positive
-    low_freq_factor: Positive
-    high_freq_factor: Positive
-    original_max_position_embeddings: Length
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("model.rope_scaling needs a high_freq_factor above its low_freq_factor.")
-        return self
-
-
-class ModelConfig(Section):
-    placement: str = "pre"
-    """Where the norms go: a row of docs/placements.md, or a plug-in's block."""
-    custom_placements: dict[str, Placement] = Field(default_factory=dict)
-    """Rows of your own for the placement table, by name."""
-    mix_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25
-    """`mix`: the share of the blocks, rounded down, that are Post-LN."""
-    output_gain: Positive = 1.0
-    """c: the gains of the norms on the branches' outputs start at c, and in `depth_sandwich` at c/√L."""
-    norm: str = "rmsnorm"
-    """The kind of every norm: `rmsnorm`, `layernorm`, `dyt`, `derf`, or a plug-in's."""
-    norm_sha256: Digest | None = None
-    """Of the plug-in that has the norm. normlab fills it in."""
-    n_layer: Depth = 12
-    """Blocks."""
-    n_head: Width = 4
-    """Query heads."""
-    n_kv_head: Width | None = None
-    """Key and value heads; fewer than `n_head` gives grouped-query attention. null: `n_head`."""
-    d_model: Width = 64
-    """Width of the residual stream."""
-    seq_len: Length = 64
-    """Context, in tokens."""
-    d_ff: Width | None = None
-    """Hidden width of the MLP. null: 4 × `d_model`; for `swiglu` two thirds of that, rounded up by `d_ff_multiple`."""
-    d_ff_multiple: Width = 16
-    """What SwiGLU's default width is a multiple of. A GPU's kernels are fastest at 64."""
-    norm_eps: Positive = 1e-5
-    """ε of every norm."""
-    embed_norm: bool | None = None
-    """A norm on the embeddings. null: on for `peri` alone."""
-    embed_std: Positive | None = None
-    """Initial standard deviation of the embeddings. null: 0.02, or 1/√`d_model` for `xavier`."""
-    mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu", "relu2"] = "swiglu"
-    """The MLP's activation. `gelu_tanh` is GPT-2's approximation."""
-    position: Literal["rope", "learned"] = "rope"
-    """Rotary or learned absolute positions."""
-    rope_theta: Positive = 10_000.0
-    """Base of the rotary frequencies."""
-    rope_scaling: RopeScaling | None = None
-    """Llama 3's: `factor`, `low_freq_factor`, `high_freq_factor` and `original_max_position_embeddings`."""
-    init: InitScheme = "gpt2"
-    """How the weights start; `normal` is `gpt2` without its 1/√(2L). `deepnorm` and `tfixup` bring their own."""
-    bias: bool = False
-    """Biases in the blocks' linear layers and in every norm but RMSNorm."""
-    tie_embeddings: bool = False
-    """One matrix for the embeddings and the output head."""
-    dropout: Fraction = 0.0
-    """Dropout on the embeddings and on each branch's output."""
-    attention_dropout: Fraction | None = None
-    """Dropout on the attention weights; on a CPU it turns the flash kernel off. null: `dropout`."""
-    qk_norm: Literal["none", "head", "full"] = "none"
-    """A norm on queries and keys, before RoPE: over each head, or over the full width."""
-    attention_gate: bool = False
-    """Multiply attention's result, before its output matrix, by sigmoid(W · the branch's input)."""
-    logit_softcap: Positive | None = None
-    """c, to bound the output logits by c · tanh(logits / c)."""
-    zero_init_outputs: bool = False
-    """Start each branch's output matrix at zero."""
-    mup: bool = False
-    """muP with depth scaling (CompleteP), so that a learning rate tuned at the base size holds at others."""
-    mup_base_width: Width = 64
-    """The `d_model` at which muP scales nothing."""
-    mup_base_depth: Depth | None = 12
-    """The `n_layer` at which muP scales nothing. null: it scales by width alone."""
-    proxy_width: Width | None = None
-    """Behave as this config would at that `d_model`. The learning rate, decay and init are the wide model's."""
-
-    @property
-    def layouts(self) -> dict[str, Placement]:
-        """A config's own row wins, so that its runs stay what they were when a built-in row takes the name."""
-        return PLACEMENTS | self.custom_placements
-
-    @property
-    def layout(self) -> Placement:
-        return self.layouts[self.placement]
-
-    @property
-    def block_layouts(self) -> list[Placement]:
-        layout = self.layout
-        if not layout.early_blocks:
-            return [layout] * self.n_layer
-        count = int(self.n_layer * self.mix_fraction + 1e-9)
-        return [self.layouts[layout.early_blocks]] * count + [layout] * (self.n_layer - count)
-
-    @property
-    def init_scheme(self) -> str:
-        return self.layout.init or self.init
-
-    @property
-    def head_dim(self) -> int:
-        return self.d_model // self.n_head
-
-    @property
-    def kv_heads(self) -> int:
-        return self.n_kv_head or self.n_head
-
-    @property
-    def mlp_width(self) -> int:
-        if self.d_ff:
-            return self.d_ff
-        # SwiGLU has three matrices, so two thirds of the width gives it the parameters of the others.
-        width = self.proxy_width or self.d_model
-        hidden = _round_up(8 * width / 3, self.d_ff_multiple) if self.mlp == "swiglu" else 4 * width
-        return round(hidden / self.proxy_ratio)
-
-    @property
-    def has_embed_norm(self) -> bool:
-        return self.layout.embed_norm if self.embed_norm is None else self.embed_norm
-
-    @property
-    def has_norms(self) -> bool:
-        return bool(self.has_embed_norm or self.layout.final_norm or self.layout.attention or self.layout.mlp)
-
-    @property
-    def attention_drop_rate(self) -> float:
-        return self.dropout if self.attention_dropout is None else self.attention_dropout
-
-    @property
-    def base_width(self) -> int:
-        """The width of the model whose learning rate and init the config gives."""
-        return self.mup_base_width if self.mup else self.proxy_width or self.d_model
-
-    @property
-    def width_ratio(self) -> float:
-        return self.d_model / self.base_width
-
-    @property
-    def proxy_ratio(self) -> float:
-        """How many times wider the model is that this one stands for."""
-        return (self.proxy_width or self.d_model) / self.d_model
-
-    @property
-    def embed_scale(self) -> float:
-        return (self.proxy_width or self.d_model) ** 0.5 if self.layout.scale_embeddings else 1.0
-
-    @property
-    def logit_scale(self) -> float:
-        """A proxy's own head starts larger instead. A tied one cannot, since it holds the embeddings."""
-        if self.mup:
-            return 1 / self.width_ratio
-        return self.proxy_ratio**0.5 if self.tie_embeddings else 1.0
-
-    @property
-    def depth_ratio(self) -> float:
-        return self.n_layer / self.mup_base_depth if self.mup and self.mup_base_depth else 1.0
-
-    @property
-    def query_scale(self) -> float:
-        """muP divides attention logits by the head size, and the kernel by its root."""
-        return self.head_dim**-0.5 if self.mup else 1.0
-
-    @property
-    def plugin_digests(self) -> list[str]:
-        """Of the plug-ins that this model cannot be built without."""
-        return list(dict.fromkeys(filter(None, (self.norm_sha256, self.layout.block_sha256))))
-
-    def without_plugins(self) -> Self:
-        """The same shape with built-in parts, which gives a model's size without executing its plug-ins."""
-        rows = {name: dataclasses.replace(row, block_sha256=None) for name, row in self.custom_placements.items()}
-        norm = "rmsnorm" if self.norm_sha256 else self.norm
-        return self.model_copy(update={"norm": norm, "norm_sha256": None, "custom_placements": rows})
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not self.norm_sha256 and self.norm not in BUILT_IN["norm"]:
-            raise ValueError(f"model.norm cannot be {self.norm[:80]!r}. {suggest(self.norm, BUILT_IN['norm'])}")
-        if any(row.block_sha256 and not re.match(_SHA256, row.block_sha256) for row in self.custom_placements.values()):
-            raise ValueError("A block_sha256 in model.custom_placements is no SHA-256. Remove it.")
-        for name in (self.placement, *(row.early_blocks for row in self.custom_placements.values())):
-            if name is not None and name not in self.layouts:
-                raise ValueError(f"model.placement cannot be {name[:80]!r}. {suggest(name, self.layouts)}")
-        if self.layout.early_blocks and any(row.block for row in self.block_layouts):
-            raise ValueError(f"{self.placement} mixes a block class with other blocks. Remove its early_blocks.")
-        if self.zero_init_outputs and (harm := _harm_of_zero_outputs(self.block_layouts)):
-            raise ValueError(f"model.zero_init_outputs makes no sense with {self.placement}: {harm}. Turn it off.")
-        if self.qk_norm == "full" and "qkv" in self.layout.attention:
-            raise ValueError(f"{self.placement} has a norm on each head's queries and keys. Set model.qk_norm=none.")
-        depth_scales = self.layout.skip_scale, self.layout.init_scale, self.layout.output_gain
-        if self.mup and self.mup_base_depth and any(scale.exponent for scale in depth_scales):
-            raise ValueError(f"{self.placement} scales by depth already. Set model.mup_base_depth=null.")
-        if self.proxy_width and self.mup:
-            raise ValueError("model.mup makes all widths behave alike already. Set model.proxy_width=null.")
-        if self.proxy_ratio < 1:
-            raise ValueError(
-                f"model.proxy_width ({self.proxy_width}) is the width of the larger model that this one stands for. "
-                f"Make it at least model.d_model ({self.d_model})."
-            )
-        if self.d_model % self.n_head:
-            raise ValueError(f"model.d_model ({self.d_model}) must be a multiple of model.n_head ({self.n_head}).")
-        if self.n_head % self.kv_heads:
-            raise ValueError(f"model.n_head ({self.n_head}) must be a multiple of model.n_kv_head ({self.kv_heads}).")
-        if self.position == "rope" and self.head_dim % 2:
-            raise ValueError(
-                f"RoPE needs an even head size, and model.d_model / model.n_head is {self.head_dim}. "
-                "Change one of them, or set model.position=learned."
-            )
-        return self
-
-
-# The keys of the model that may differ from those of its `train.weights_from`.
-FREE_OF_THE_WEIGHTS = {"seq_len", "dropout", "attention_dropout", "rope_theta", "rope_scaling"}
 NO_SEPARATOR = "none"
+MAX_INDEPENDENT_DECAY = 0.01  # of the weights, in each step
+Role = Literal["embedding", "head", "matrix", "gain", "scale", "bias"]  # as model/roles.py declares them
+Name = Annotated[str, Field(pattern=r"^\w[\w-]{0,79}$")]
 
 
 class DataConfig(Section):
     source: Text | Annotated[list[Text], Field(min_length=1)] = "builtin"
     """`builtin`, a file, folder, glob or `hf://datasets/ORG/NAME`, or a list. Relative to the working folder."""
-    weights: list[Positive] | None = None
-    """Each source's share of the batches. null: by size."""
+    weights: list[NonNegative] | None = None
+    """Each source's share of the batches. 0 keeps a source for a later phase. null: by size."""
     tokenizer: Text = "bpe"
     """`bpe`, `char`, `byte`, a sentencepiece model, a tokenizer.json, a folder with one, or a Hub model's name."""
-    vocab_size: Annotated[int, _Number, Field(ge=300, le=2**22)] = 2048
+    vocab_size: Annotated[int, NoBool, Field(ge=300, le=2**22)] = 2048
     """Entries of a `bpe` tokenizer, its 256 bytes included."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of the text kept for validation."""
@@ -323,7 +53,7 @@ class DataConfig(Section):
     """The split of a Hub or saved dataset to read. null: `train`, with a saved dataset's own validation split."""
     revision: Text | None = None
     """The branch, tag or commit of a Hub dataset."""
-    validation: dict[Annotated[str, Field(pattern=r"^\w[\w-]{0,79}$")], Text] = Field(default_factory=dict)
+    validation: dict[Name, Text] = Field(default_factory=dict)
     """More validation sets, as name: source. Each evaluation logs `val_loss_NAME` for each."""
 
     @property
@@ -334,7 +64,16 @@ class DataConfig(Section):
     def _check(self) -> Self:
         if self.weights is not None and len(self.weights) != len(self.sources):
             raise ValueError(f"data.weights needs one number for each of the {len(self.sources)} source(s).")
+        if self.weights is not None and not any(self.weights):
+            raise ValueError("data.weights are all 0. Give one source a share.")
         return self
+
+
+class GroupConfig(Section):
+    """For the parameters of one role."""
+
+    lr_scale: NonNegative = 1.0
+    weight_decay: NonNegative | None = None
 
 
 class OptimConfig(Section):
@@ -354,11 +93,15 @@ class OptimConfig(Section):
     """Muon's learning rate over `lr`. At 1, its updates are about as large as AdamW's."""
     muon_momentum: Fraction = 0.95
     """Muon's Nesterov momentum."""
-    muon_steps: Annotated[int, _Number, Field(ge=1, le=99)] = 5
+    muon_steps: Annotated[int, NoBool, Field(ge=1, le=99)] = 5
     """Muon's Newton-Schulz iterations."""
     weight_decay: NonNegative | None = None
     """On matrices only. L2 for `adam` and `sgd`, else decoupled. null: 0.1 for `adamw` and `muon`, else 0."""
-    clip: Annotated[float, _Number, Field(ge=0)] | None = 1.0
+    independent_decay: bool = False
+    """Each step takes off `weight_decay` × the schedule's share of `lr`, whatever `lr` is. 1e-4 is usual then."""
+    groups: dict[Role, GroupConfig] = Field(default_factory=dict)
+    """An `lr_scale` and a `weight_decay` for each role of a parameter, such as `embedding`. See docs/recipes.md."""
+    clip: Annotated[float, NoBool, Field(ge=0)] | None = 1.0
     """Largest global gradient norm. 0 or null: no clipping."""
     z_loss: NonNegative = 0.0
     """Weight of log²Z, the squared log of the softmax's sum; 1e-4 is usual. The logged loss leaves it out."""
@@ -373,10 +116,31 @@ class OptimConfig(Section):
             return self.weight_decay
         return 0.1 if self.name in ("adamw", "muon") else 0.0
 
+    def lr_scale_of(self, role: str | None) -> float:
+        return next((group.lr_scale for name, group in self.groups.items() if name == role), 1.0)
+
+    def decay_of(self, role: str | None) -> float:
+        """As torch's optimizers take it: a step shrinks the weights by this times their own learning rate."""
+        decay = next((group.weight_decay for name, group in self.groups.items() if name == role), None)
+        if decay is None:
+            decay = self.decay if role in ("embedding", "head", "matrix") else 0.0
+        peak = self.lr * self.lr_scale_of(role)
+        return decay / peak if self.independent_decay and peak else decay
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.plugin_sha256 and self.name not in BUILT_IN["optimizer"]:
             raise ValueError(f"optim.name cannot be {self.name[:80]!r}. {suggest(self.name, BUILT_IN['optimizer'])}")
+        if self.independent_decay and (self.plugin_sha256 or self.name in ("adam", "sgd")):
+            raise ValueError("optim.independent_decay is for adamw, radam and muon. Change optim.name, or turn it off.")
+        decays = [self.decay, *(group.weight_decay or 0 for group in self.groups.values())]
+        if self.independent_decay and max(decays) > MAX_INDEPENDENT_DECAY:
+            raise ValueError(
+                f"With optim.independent_decay, a weight_decay of {max(decays):g} takes that share off the weights in "
+                f"each step, and the limit is {MAX_INDEPENDENT_DECAY}. Set it to about 1e-4."
+            )
+        if self.qk_clip and not self.lr_scale_of("matrix"):
+            raise ValueError("optim.qk_clip would change the matrices that optim.groups freezes. Set it to null.")
         return self
 
 
@@ -404,19 +168,25 @@ class ScheduleConfig(Section):
 class TrainConfig(Section):
     steps: Size = 300
     """Optimizer steps."""
+    tokens: Size | None = None
+    """The run's length in tokens, in place of `steps`, which then follows from it."""
+    phases: Annotated[list[dict[str, Any]], Field(max_length=MAX_PHASES), AfterValidator(checked_phases)] = Field(
+        default_factory=list
+    )
+    """Each has a `from_step`, and the batch size, context, RoPE or data weights from there on. See docs/recipes.md."""
     batch_size: Length = 16
     """Sequences per optimizer step, over all ranks."""
     micro_batch_size: Length | None = None
     """Sequences per rank and forward pass. null: the most that fit, up to 65,536 tokens, or 16,384 on a CPU."""
-    seed: Annotated[int, _Number, Field(ge=0, lt=2**63)] = 0
+    seed: Annotated[int, NoBool, Field(ge=0, lt=2**63)] = 0
     """Sets the initial weights, the order of the batches and the dropout."""
-    zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], _Number] = "auto"
+    zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], NoBool] = "auto"
     """What ZeRO shards: 1 the optimizer, 2 also the gradients, 3 also the weights."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type of the matrix products. Master weights, accumulation, norms and RoPE stay in fp32."""
     exchange_precision: Literal["fp32", "bf16"] = "fp32"
     """The type in which ranks exchange gradients. `bf16` halves that traffic."""
-    loss_scale: Annotated[float, _Number, Field(ge=1, le=2**64)] = 65536.0
+    loss_scale: Annotated[float, NoBool, Field(ge=1, le=2**64)] = 65536.0
     """`fp16`: the first loss scale."""
     tf32: bool = True
     """On a GPU, let fp32 matrix products round their inputs to TF32."""
@@ -426,17 +196,19 @@ class TrainConfig(Section):
     """Use `torch.compile`. auto: on a GPU, and on a CPU in runs long enough to repay it."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
-    threads: Literal["auto"] | Annotated[int, _Number, Field(gt=0, le=1024)] = "auto"
+    threads: Literal["auto"] | Annotated[int, NoBool, Field(gt=0, le=1024)] = "auto"
     """CPU threads per rank."""
     eval_every: Count = 500
     """Steps between evaluations. The last step is always evaluated. 0: only the last."""
     eval_tokens: Size = 524_288
     """Cap on the validation tokens of an evaluation. A larger split is sampled evenly."""
+    tasks: dict[Name, Text] = Field(default_factory=dict)
+    """Benchmark tasks, as name: path. Each evaluation logs `task_NAME_accuracy` and `task_NAME_bits_per_byte`."""
     prune: bool = False
     """Stop a run that is past hope, by the rule in docs/sweeps.md."""
     recover: bool = False
     """If the loss rises and stays up, go back to a checkpoint from before and go on. See docs/recovery.md."""
-    recover_tries: Annotated[int, _Number, Field(gt=0, le=100)] = 4
+    recover_tries: Annotated[int, NoBool, Field(gt=0, le=100)] = 4
     """How often to go back for one trouble, before the run stops as diverged."""
     skip_steps: Annotated[list[tuple[Size, Size]], Field(max_length=1000)] = Field(default_factory=list)
     """Pairs of a first and a last step. Those steps' batches are replaced by unseen ones."""
@@ -444,7 +216,7 @@ class TrainConfig(Section):
     """Keep attention inside each document."""
     max_minutes: Positive | None = None
     """Save and stop this long after the command started."""
-    timeout_minutes: Annotated[float, _Number, Field(gt=0, le=1e5)] = 30.0
+    timeout_minutes: Annotated[float, NoBool, Field(gt=0, le=1e5)] = 30.0
     """How long a rank waits for the others before it gives up."""
     start_from: Text | None = None
     """A checkpoint of another run to go on from, with its step, optimizer state and metrics."""
@@ -459,7 +231,7 @@ class MonitorConfig(Section):
     """Each of this many steps is monitored at the start, and after an alarm."""
     profile_steps: list[Size] = Field(default_factory=list)
     """Steps of which each rank writes a profiler trace into `profile/`, for Perfetto."""
-    sample_tokens: Annotated[int, _Number, Field(ge=0, le=2**16)] = 32
+    sample_tokens: Annotated[int, NoBool, Field(ge=0, le=2**16)] = 32
     """Length of the text sample that goes to TensorBoard with each evaluation. 0: none."""
     wandb: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
     """A Weights & Biases project to mirror the run to. It needs the `wandb` extra."""
@@ -472,6 +244,8 @@ class CheckpointConfig(Section):
     """Also save once this long has passed since the last checkpoint. null: never by the clock."""
     keep: Size = 2
     """How many of the newest checkpoints stay. The last healthy one before a spike or a divergence stays too."""
+    keep_every: Size | None = None
+    """Steps between checkpoints that are never removed."""
 
 
 class RunConfig(Section):
@@ -509,12 +283,44 @@ class RunConfig(Section):
 
     @property
     def batch_tokens(self) -> int:
+        """Of a step of the first phase."""
         return self.train.batch_size * self.model.seq_len
 
     @property
     def tokens(self) -> int:
         """Of the whole run."""
-        return self.train.steps * self.batch_tokens
+        return self.tokens_until(self.train.steps)
+
+    @property
+    def phases(self) -> list[Phase]:
+        """A run without `train.phases` has one."""
+        return lay_out(self.train.phases, self.train.batch_size, self.model.seq_len)
+
+    def phase_index(self, step: int) -> int:
+        return sum(phase[FROM_STEP] <= step for phase in self.train.phases)
+
+    def sequences_until(self, step: int) -> int:
+        return sum(phase.steps_until(step) * phase.batch_size for phase in self.phases)
+
+    def tokens_until(self, step: int) -> int:
+        return sum(phase.steps_until(step) * phase.batch_size * phase.seq_len for phase in self.phases)
+
+    def at_step(self, step: int) -> Self:
+        """The settings that hold at that step, as a config without phases."""
+        if not self.train.phases:
+            return self
+        sections = {name: getattr(self, name).model_dump() for name in ("data", "model", "train")}
+        sections["train"] |= {"phases": [], "tokens": None}
+        for key, value in changes_at(self.train.phases, step).items():
+            section, name = key.split(".")
+            sections[section][name] = value
+        return self.model_copy(
+            update={name: type(getattr(self, name)).model_validate(values) for name, values in sections.items()}
+        )
+
+    @property
+    def phase_configs(self) -> list[Self]:
+        return [self.at_step(step) for step in (1, *(phase[FROM_STEP] for phase in self.train.phases))]
 
     @property
     def plugin_digests(self) -> list[str]:
@@ -554,9 +360,39 @@ class RunConfig(Section):
             raise ValueError("The model's norm on queries and keys would undo optim.qk_clip. Set it to null.")
         if self.train.start_from and self.train.weights_from:
             raise ValueError("train.start_from and train.weights_from both name a start. Set one of them to null.")
+        if self.model.tie_embeddings and "head" in self.optim.groups:
+            raise ValueError("With model.tie_embeddings the head has the role `embedding`. Mend optim.groups.")
+        self._check_phases()
+        if self.train.tokens:
+            steps = steps_for(self.train.tokens, self.phases)
+            object.__setattr__(self, "train", self.train.model_copy(update={"steps": steps}))
+        if (last := self.phases[-1].first_step) > self.train.steps:
+            raise ValueError(
+                f"train.phases has a phase from step {last:,}, and the run ends at step {self.train.steps:,}. "
+                "Move it, or set train.phases=[]."
+            )
         context = info.context or {}
         if context.get("is_stored"):  # a run that was made must open, even where it could not be made again
             return self
-        if conflicts := deepspeed_section.conflict_message(self, context.get("world_size")):
-            raise ValueError(conflicts)
+        for config in self.phase_configs:
+            if conflicts := deepspeed_section.conflict_message(config, context.get("world_size")):
+                raise ValueError(conflicts)
         return self
+
+    def _check_phases(self) -> None:
+        seq_len = self.model.seq_len
+        for phase in self.train.phases:
+            where = f"In the phase from step {phase[FROM_STEP]:,}"
+            try:
+                config = self.at_step(phase[FROM_STEP])
+            except ValidationError as error:
+                problem = error.errors()[0]
+                parts = *map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ").rstrip(".")
+                raise ValueError(f"{where}, {': '.join(parts)}. Mend train.phases.") from None
+            if self.model.position == "learned" and any(key.startswith("model.") for key in phase):
+                raise ValueError(f"{where}, the model's learned positions cannot change. Use model.position=rope.")
+            if config.model.seq_len < seq_len:
+                raise ValueError(f"{where}, model.seq_len falls below {seq_len:,}. It can only grow.")
+            if (config.data.weights is None) != (self.data.weights is None):
+                raise ValueError(f"{where}, data.weights changes. Give it numbers, there and for the first phase.")
+            seq_len = config.model.seq_len

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from normlab.configs.fields import Count, Section, Size
 from normlab.configs.loading import (
     CAP,
     WARMUP,
@@ -26,7 +27,7 @@ from normlab.configs.loading import (
     validate,
 )
 from normlab.configs.parsing import read_mapping
-from normlab.configs.schema import Count, RunConfig, Section, Size
+from normlab.configs.schema import RunConfig
 from normlab.util.errors import InputError, suggest
 from normlab.util.files import Settings
 

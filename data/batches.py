@@ -1,12 +1,16 @@
 """The batch as a function of the seed and the step, the validation rows, and the count tables' losses on them."""
 
 import hashlib
+import itertools
 import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
+from normlab.configs.schema import RunConfig
 from normlab.data.corpus import Corpus
 from normlab.data.spans import SpanStream
 from normlab.util.errors import InputError
@@ -48,30 +52,71 @@ def shuffled(index: int, count: int, key: int) -> int:
             return index
 
 
-class Batches:
-    """Windows of seq_len + 1 tokens. An epoch of a source sees each once, in its own order and at its own offset."""
+class Position(NamedTuple):
+    """Where a phase of a run stands in the data. The default is a run of one phase."""
 
-    def __init__(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int, start_id: int | None = None) -> None:
+    first_sequence: int = 0  # the number of its first sequence, in the whole run
+    sequences: int = 0  # that it reads. Only a phase with a shorter context than the run's longest needs this
+    blocks_read: Sequence[int] = ()  # of each source, by the phases before it
+    block_len: int | None = None  # the run's longest context
+
+
+class Batches:
+    """Windows of seq_len + 1 tokens. An epoch of a source sees each once, in its own order and at its own offset.
+
+    What is shuffled is blocks of the run's longest context. A phase with a shorter one cuts its blocks into windows,
+    so that no phase reads what another has read.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        seq_len: int,
+        batch_size: int,
+        seed: int,
+        start_id: int | None = None,
+        position: Position | None = None,
+    ) -> None:
         self.start_id = start_id
         self.streams = [part.train for part in corpus.parts]
         self.seq_len = seq_len
         self.batch_size = batch_size
         self.seed = seed
-        self.windows = [len(stream) // seq_len - 1 for stream in self.streams]  # one fewer: room for the offset
-        if min(self.windows) < 1 or sum(self.windows) < batch_size:
+        self.position = position or Position()
+        self.block_len = self.position.block_len or seq_len
+        self.windows_per_block = self.block_len // seq_len
+        self.blocks = [len(stream) // self.block_len - 1 for stream in self.streams]  # one fewer: room for the offset
+        if min(self.blocks) < 1 or sum(self.blocks) * self.windows_per_block < batch_size:
             raise InputError(
                 f"A source has {min(map(len, self.streams)):,} training tokens, and one batch needs "
-                f"{(batch_size + 1) * seq_len:,}. Use more text, or lower train.batch_size or model.seq_len."
+                f"{batch_size * seq_len + self.block_len:,}. Use more text, or lower train.batch_size or model.seq_len."
             )
-        if max(len(part.val) for part in corpus.parts) < 2:
+        if max(len(part.val) for part, share in zip(corpus.parts, corpus.shares, strict=True) if share) < 2:
             raise InputError("The validation split has under 2 tokens. Use more text, or raise data.val_fraction.")
         # Whole numbers, so that the turns are exact at any step.
-        self.turns = [max(round(share * TURNS), 1) for share in corpus.shares] if corpus.weights else self.windows
+        by_weight = [max(round(share * TURNS), 1) if share else 0 for share in corpus.shares]
+        self.turns = by_weight if corpus.weights else self.blocks
+        self._blocks_before = self.position.blocks_read or [0] * len(self.streams)
+        self._own_blocks = self._blocks_for(self.position.sequences)
 
-    def epochs(self, steps: float) -> list[float]:
-        """Of each source."""
-        windows_per_turn = steps * self.batch_size / sum(self.turns)
-        return [windows_per_turn * turns / windows for turns, windows in zip(self.turns, self.windows, strict=True)]
+    def blocks_read(self) -> list[int]:
+        """Of each source, by the end of its phase."""
+        return [before + own for before, own in zip(self._blocks_before, self._own_blocks, strict=True)]
+
+    def epochs(self) -> list[float]:
+        """Of each source, by the end of its phase."""
+        return [read / blocks for read, blocks in zip(self.blocks_read(), self.blocks, strict=True)]
+
+    def _blocks_for(self, sequences: int) -> list[int]:
+        """How many each source gives to the phase's first `sequences`."""
+        remaining = sum(self.turns)
+        blocks = []
+        for turns in self.turns:
+            windows = sequences * turns // remaining if turns else 0
+            blocks.append(-(-windows // self.windows_per_block))
+            sequences -= windows
+            remaining -= turns
+        return blocks
 
     def rows(self, step: int, rank: int = 0, world_size: int = 1) -> np.ndarray:
         """A rank's rows of the global batch, (batch_size / world_size, seq_len + 1). Steps count from 1."""
@@ -85,11 +130,14 @@ class Batches:
         share = self.batch_size // world_size
         windows = []
         for row in range(rank * share, (rank + 1) * share):
-            source, number = self._source_of(first + row)
+            source, number = self._source_of(first - self.position.first_sequence + row)
+            # Each of the phase's blocks gives one window before any gives a second, so a batch stays varied.
+            part, block = divmod(number, self._own_blocks[source]) if self.windows_per_block > 1 else (0, number)
+            block += self._blocks_before[source]
             if first_spare is not None:
-                count = self.windows[source]
-                number = (number // count + 1) * count - 1 - (first_spare + row) % count
-            windows.append(self._window(source, number))
+                count = self.blocks[source]
+                block = (block // count + 1) * count - 1 - (first_spare + row) % count
+            windows.append(self._window(source, block, part))
         return self.started(np.stack(windows, dtype=np.int64))
 
     def started(self, rows: np.ndarray) -> np.ndarray:
@@ -109,16 +157,29 @@ class Batches:
             remaining -= turns
         raise AssertionError("the last source takes every turn that is left")
 
-    def _window(self, source: int, number: int) -> np.ndarray:
-        epoch, index = divmod(number, self.windows[source])
+    def _window(self, source: int, block: int, part: int) -> np.ndarray:
+        epoch, index = divmod(block, self.blocks[source])
         key = _mix(self.seed, epoch) + source
-        start = shuffled(index, self.windows[source], key) * self.seq_len + key % self.seq_len
-        return self.streams[source].read(start, self.seq_len + 1)
+        start = shuffled(index, self.blocks[source], key) * self.block_len + key % self.block_len
+        return self.streams[source].read(start + part * self.seq_len, self.seq_len + 1)
+
+
+def batches_by_phase(
+    corpus: Corpus, config: RunConfig, start_id: int | None, sequences_until: Callable[[int], int]
+) -> list[Batches]:
+    """`sequences_until` counts those that the run has read by the end of a step."""
+    ends = [0, *(max(sequences_until(int(min(phase.last_step, config.train.steps))), 0) for phase in config.phases)]
+    batches: list[Batches] = []
+    for own, (first, end) in zip(config.phase_configs, itertools.pairwise(ends), strict=True):
+        mixture = Corpus(corpus.parts, own.data.weights) if batches else corpus
+        position = Position(first, end - first, batches[-1].blocks_read() if batches else (), config.phases[-1].seq_len)
+        batches.append(Batches(mixture, own.model.seq_len, own.train.batch_size, own.train.seed, start_id, position))
+    return batches
 
 
 def validation_rows(corpus: Corpus, seq_len: int, max_tokens: int) -> np.ndarray:
     """Each source gets its share of the cap, or all that it has."""
-    shares = zip(corpus.parts, corpus.shares, strict=True)
+    shares = [(part, share) for part, share in zip(corpus.parts, corpus.shares, strict=True) if share]
     return np.concatenate([evaluation_rows(part.val, seq_len, round(max_tokens * share)) for part, share in shares])
 
 

@@ -58,6 +58,10 @@ class Tokenizer(ABC):
     def _encode_with_special_tokens(self, text: str, named: list[str]) -> list[int]:
         return self.encode(text)
 
+    def is_special(self, token: int) -> bool:
+        """Whether no text of a corpus gives this id."""
+        return token == self.end_id
+
     def with_conventions(self, conventions: Conventions | None) -> "Tokenizer":
         other = copy.copy(self)
         other.conventions = conventions
@@ -294,6 +298,10 @@ class JsonTokenizer(Tokenizer):
 
     def _has(self, piece: str) -> bool:
         return self.backend.token_to_id(piece) is not None
+
+    def is_special(self, token: int) -> bool:
+        added = self.backend.get_added_tokens_decoder().get(token)
+        return bool(added and added.special)
 
     def with_special_tokens(self, named: list[str]) -> Any:
         """A copy of the backend that reads special tokens as tokens, those of `named` too."""

@@ -1,4 +1,4 @@
-"""Causal self-attention on SDPA, with grouped queries and rotary positions."""
+"""Causal self-attention on SDPA, with grouped queries, rotary positions and sliding windows."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
-from normlab.configs.schema import ModelConfig
+from normlab.configs.model_schema import ModelConfig
 from normlab.model.norms import apply_norm, norm_if, scaled
 from normlab.model.roles import declare, linear
 
@@ -15,14 +16,22 @@ RopeAngles = tuple[Tensor, Tensor]  # cosines and signed sines, each (time, 1, h
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def rope_angles(positions: Tensor, config: ModelConfig) -> RopeAngles:
+def rope_frequencies(theta: float, scaling: Any, head_size: int, device: torch.device) -> Tensor:
+    frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2, device=device, dtype=torch.float32) / head_size)
+    if not scaling:
+        return frequencies
+    if not scaling.low_freq_factor:
+        return frequencies / scaling.factor
+    # Llama 3 leaves those alone that turn often within the original context.
+    turns = scaling.original_max_position_embeddings * frequencies / (2 * torch.pi)
+    kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+    return torch.lerp(frequencies / scaling.factor, frequencies, kept)
+
+
+def rope_angles(positions: Tensor, config: ModelConfig, local_theta: float | None = None) -> RopeAngles:
     """RoPE's angles, always in fp32: in bf16, positions above 256 would round to their neighbours."""
-    exponents = torch.arange(0, config.head_dim, 2, device=positions.device, dtype=torch.float32) / config.head_dim
-    frequencies = 1.0 / config.rope_theta**exponents
-    if scaling := config.rope_scaling:
-        turns = scaling.original_max_position_embeddings * frequencies / (2 * torch.pi)
-        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+    scaling = None if local_theta else config.rope_scaling
+    frequencies = rope_frequencies(local_theta or config.rope_theta, scaling, config.head_size, positions.device)
     angles = positions.float()[..., None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
@@ -56,25 +65,61 @@ class Scope(NamedTuple):
     mask: Tensor | None = None  # (batch, 1, queries, keys): what each query sees
     documents: Documents | None = None
     cache: Any = None  # keeps keys and values: `update(k, v, block)` returns all of them so far
+    local_rope: RopeAngles | None = None  # for the blocks with a sliding window, where they have their own
+
+    def with_rope(self, positions: Tensor, config: ModelConfig) -> "Scope":
+        if config.position != "rope":
+            return self
+        local = rope_angles(positions, config, config.local_rope_theta) if config.local_rope_theta else None
+        return self._replace(rope=rope_angles(positions, config), local_rope=local)
 
 
 class CausalSDPA(nn.Module):
     """softmax(q·k / √head_dim) v over the past. A module of its own, so that a hook can see q and k."""
 
-    def __init__(self, dropout: float) -> None:
+    def __init__(self, dropout: float, window: int | None = None, softcap: float | None = None) -> None:
         super().__init__()
         self.dropout = dropout
+        self.window = window
+        self.softcap = softcap
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:  # each (batch, heads, time, head_dim)
-        if scope.documents is not None and scope.mask is None:
-            return attend_within_documents(q, k, v, scope.documents.starts)
         dropout = self.dropout if self.training else 0.0
-        if scope.mask is not None and q.is_cuda:
+        window = self.window if self.window and self.window < k.size(2) else None
+        is_cut = window is not None or scope.documents is not None
+        if is_cut and scope.mask is None and not (dropout or self.softcap) and has_varlen_kernel(q, k):
+            return attend_in_spans(q, k, v, scope.documents, window)
+
+        mask = seen_keys(q, k, scope, window) if is_cut or self.softcap else scope.mask
+        if self.softcap:  # computed again in the backward pass, so that no block keeps its logits
+            return checkpoint(capped_attention, *ungrouped(q, k, v), mask, self.softcap, dropout, use_reentrant=False)
+        if mask is not None and q.is_cuda:
             with sdpa_kernel(WITHOUT_CUDNN):  # under a mask its gradient can be NaN: pytorch issue 196678
-                return F.scaled_dot_product_attention(*ungrouped(q, k, v), scope.mask, dropout)
+                return F.scaled_dot_product_attention(*ungrouped(q, k, v), mask, dropout)
         grouped = q.size(1) != k.size(1)
-        causal = scope.mask is None and q.size(2) > 1  # a lone query is the newest, and sees every key
-        return F.scaled_dot_product_attention(q, k, v, scope.mask, dropout, causal, enable_gqa=grouped)
+        causal = mask is None and q.size(2) > 1  # a lone query is the newest, and sees every key
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped)
+
+
+def seen_keys(q: Tensor, k: Tensor, scope: Scope, window: int | None) -> Tensor:
+    """What each query sees, as (..., queries, keys). The queries are the newest tokens."""
+    keys = torch.arange(k.size(2), device=k.device)
+    distances = keys[-q.size(2) :, None] - keys
+    seen = (distances >= 0) & (distances < (window or k.size(2)))
+    if scope.mask is not None:
+        return seen & scope.mask
+    return seen if scope.documents is None else seen & scope.documents.mask()
+
+
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else cap * torch.tanh(logits / cap)
+
+
+def capped_attention(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, cap: float, dropout: float) -> Tensor:
+    """Written out, since none of SDPA's kernels has a soft cap."""
+    logits = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * q.size(-1) ** -0.5
+    weights = soft_capped(logits, cap).masked_fill(~seen, -torch.inf).softmax(-1)
+    return F.dropout(weights, dropout).to(v.dtype) @ v
 
 
 def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -83,13 +128,21 @@ def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return (q, k, v) if groups == 1 else (q, k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1))
 
 
-def attend_within_documents(q: Tensor, k: Tensor, v: Tensor, starts: Tensor) -> Tensor:
-    """CUDA's flash kernel takes no mask, but it takes sequences of any lengths, laid end to end."""
+def has_varlen_kernel(q: Tensor, k: Tensor) -> bool:
+    fits = q.is_cuda and q.dtype.itemsize == 2 and q.size(2) == k.size(2) and q.size(3) % 8 == 0 and q.size(3) <= 256
+    return fits and torch.cuda.get_device_capability(q.device) >= (8, 0)
+
+
+def attend_in_spans(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None, window: int | None) -> Tensor:
+    """CUDA's flash kernel takes no mask, but it takes a window, and sequences of any lengths laid end to end."""
     from torch.nn.attention.varlen import varlen_attn
 
     batch, _, time, _ = q.shape
+    starts = (
+        time * torch.arange(batch + 1, dtype=torch.int32, device=q.device) if documents is None else documents.starts
+    )
     q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in ungrouped(q, k, v))
-    mixed: Any = varlen_attn(q, k, v, starts, starts, time, time, window_size=(-1, 0))
+    mixed: Any = varlen_attn(q, k, v, starts, starts, time, time, window_size=(window - 1 if window else -1, 0))
     return mixed.unflatten(0, (batch, time)).transpose(1, 2)
 
 
@@ -98,22 +151,24 @@ class Attention(nn.Module):
         super().__init__()
         self.index = index
         self.query_scale = config.query_scale
-        self.head_dim = config.head_dim
+        self.head_dim = config.head_size
         self.norm_per_head = qkv_norm or config.qk_norm == "head"
-        kv_width = config.kv_heads * config.head_dim
-        self.query = linear(config.d_model, config.d_model, config.bias, init="query_key")
+        self.window = config.windows[index]
+        width = config.attention_width
+        kv_width = config.kv_heads * config.head_size
+        self.query = linear(config.d_model, width, config.bias, init="query_key")
         self.key = linear(config.d_model, kv_width, config.bias, init="query_key")
         self.value = linear(config.d_model, kv_width, config.bias)
         has_qk_norm = qkv_norm or config.qk_norm != "none"
-        self.query_norm = norm_if(has_qk_norm, config, config.head_dim if self.norm_per_head else config.d_model)
-        self.key_norm = norm_if(has_qk_norm, config, config.head_dim if self.norm_per_head else kv_width)
-        self.value_norm = norm_if(qkv_norm, config, config.head_dim)
-        self.sdpa: nn.Module = CausalSDPA(config.attention_drop_rate)
+        self.query_norm = norm_if(has_qk_norm, config, config.head_size if self.norm_per_head else width)
+        self.key_norm = norm_if(has_qk_norm, config, config.head_size if self.norm_per_head else kv_width)
+        self.value_norm = norm_if(qkv_norm, config, config.head_size)
+        self.sdpa: nn.Module = CausalSDPA(config.attention_drop_rate, self.window, config.attention_softcap)
         self.head_gain = nn.Parameter(torch.ones(config.n_head)) if head_gain else None
         if head_gain:
             declare(self, "head_gain", "scale", 1.0)
-        self.output_gate = linear(config.d_model, config.d_model, config.bias) if config.attention_gate else None
-        self.out = linear(config.d_model, config.d_model, config.bias, init="output")
+        self.output_gate = linear(config.d_model, width, config.bias) if config.attention_gate else None
+        self.out = linear(width, config.d_model, config.bias, init="output")
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:  # (batch, time, d_model)
         heads = (*x.shape[:2], -1, self.head_dim)
@@ -121,8 +176,9 @@ class Attention(nn.Module):
         if self.norm_per_head:
             q, k = q.view(heads), k.view(heads)
         q, k = apply_norm(self.query_norm, q).view(heads), apply_norm(self.key_norm, k).view(heads)
-        if scope.rope is not None:
-            q, k = apply_rope(q, scope.rope), apply_rope(k, scope.rope)
+        rope = scope.local_rope if self.window and scope.local_rope is not None else scope.rope
+        if rope is not None:
+            q, k = apply_rope(q, rope), apply_rope(k, rope)
         q, k, v = scaled(q, self.query_scale).transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if scope.cache is not None:
             k, v = scope.cache.update(k, v, self.index)

@@ -1,5 +1,6 @@
 """A GPT whose norms sit where a row of the placement table says."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.placements import Placement
-from normlab.configs.registry import find_part
-from normlab.configs.schema import ModelConfig
-from normlab.model.attention import Attention, Scope, rope_angles
+from normlab.configs.registry import SHIPPED, find_part
+from normlab.model.attention import Attention, Scope, soft_capped
 from normlab.model.norms import apply_norm, embedding_gain, norm_if, scaled, start_gains_at
 from normlab.model.roles import declare, linear
 
@@ -24,14 +25,21 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return 0.5 * x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)))
 
 
-ACTIVATIONS: dict[str, Any] = {"swiglu": F.silu, "gelu": F.gelu, "gelu_tanh": gelu_tanh, "relu": F.relu, "relu2": relu2}
+ACTIVATIONS: dict[str, Any] = {
+    "swiglu": F.silu,
+    "geglu": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "gelu_tanh": gelu_tanh,
+    "relu": F.relu,
+    "relu2": relu2,
+}
 
 
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig, hidden_norm: bool = False) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[config.mlp]
-        self.gate = linear(config.d_model, config.mlp_width, config.bias) if config.mlp == "swiglu" else None
+        self.gate = linear(config.d_model, config.mlp_width, config.bias) if config.has_gated_mlp else None
         self.up = linear(config.d_model, config.mlp_width, config.bias)
         self.hidden_norm = norm_if(hidden_norm, config, config.mlp_width)
         self.down = linear(config.mlp_width, config.d_model, config.bias, init="output")
@@ -39,10 +47,6 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x)) * self.up(x)
         return self.down(apply_norm(self.hidden_norm, hidden))
-
-
-def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
-    return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
 class Head(nn.Linear):
@@ -55,8 +59,9 @@ class Sublayer(nn.Module):
     """A residual branch with three slots, each of which holds a norm or nothing."""
 
     def __init__(
-        self, branch: nn.Module, sites: tuple[str, ...], config: ModelConfig, layout: Placement, index: int
+        self, branch: nn.Module, sites: tuple[str, ...], config: ModelConfig, layout: Placement, number: int
     ) -> None:
+        """`number` counts the model's sublayers, two to a block, from 0."""
         super().__init__()
         self.input_norm = norm_if("input" in sites, config)
         self.branch = branch
@@ -64,9 +69,13 @@ class Sublayer(nn.Module):
         start_gains_at(self.output_norm, config.output_gain * layout.output_gain.at(config.n_layer))
         self.dropout = nn.Dropout(config.dropout)
         self.sum_norm = norm_if("sum" in sites, config)
-        self.input_scale = layout.input_scale.at(index + 1)
+        self.input_scale = layout.input_scale.at(number // 2 + 1)
         self.update_scale = 1 / config.depth_ratio  # after the output norm, which would cancel it
         self.skip_scale = layout.skip_scale.at(config.n_layer) if layout.residual else 0.0
+        if layout.averages:
+            terms = number + 2  # the embedding, the earlier updates and this one
+            self.skip_scale *= (1 - 1 / terms) ** 0.5
+            self.update_scale *= terms**-0.5
 
     def forward(self, x: Tensor, *context: Any, gain: Tensor | None = None) -> Tensor:  # (batch, time, d_model)
         update = self.branch(scaled(self.input_norm(x), self.input_scale), *context)
@@ -81,8 +90,8 @@ class Block(nn.Module):
         super().__init__()
         layout = layout or config.block_layouts[index]
         attention = Attention(config, index, layout.head_gain, "qkv" in layout.attention)
-        self.attention = Sublayer(attention, layout.attention, config, layout, index)
-        self.mlp = Sublayer(MLP(config, "hidden" in layout.mlp), layout.mlp, config, layout, index)
+        self.attention = Sublayer(attention, layout.attention, config, layout, 2 * index)
+        self.mlp = Sublayer(MLP(config, "hidden" in layout.mlp), layout.mlp, config, layout, 2 * index + 1)
         self.residual_gain = nn.Parameter(torch.zeros(1)) if layout.residual_gain else None
         if layout.residual_gain:
             declare(self, "residual_gain", "scale", 0.0)
@@ -97,6 +106,12 @@ def build_block(config: ModelConfig, index: int) -> nn.Module:
     if layout.block or layout.block_sha256:
         return find_part("block", layout.block or config.placement, layout.block_sha256).build(config, index)
     return Block(config, index)
+
+
+def build_final_norm(config: ModelConfig) -> nn.Module:
+    """A block class that passes on several streams may bring the norm that joins them."""
+    joining = SHIPPED.get(("norm", str(config.layout.block)))
+    return joining(config) if joining else norm_if(config.layout.final_norm, config)
 
 
 def embedding(entries: int, config: ModelConfig) -> nn.Embedding:
@@ -117,7 +132,7 @@ class Decoder(nn.Module):
         self.embed_norm = norm_if(config.has_embed_norm, config)
         self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(build_block(config, index) for index in range(config.n_layer))
-        self.final_norm = norm_if(config.layout.final_norm, config)
+        self.final_norm = build_final_norm(config)
         self.head = declare(Head(config.d_model, vocab_size, bias=False), "weight", "head")
         if config.tie_embeddings:
             self.head.weight = self.embed.weight
@@ -135,7 +150,7 @@ class Decoder(nn.Module):
         if self.positions is not None:
             x = x + self.positions(positions)
         elif scope.rope is None:
-            scope = scope._replace(rope=rope_angles(positions, self.config))
+            scope = scope.with_rope(positions, self.config)
         x = self.dropout(self.embed_norm(self.embed_gain(scaled(x, self.config.embed_scale))))
         recompute = self.activation_checkpointing and torch.is_grad_enabled()
         for block in self.blocks:

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.placements import Power
 from normlab.configs.registry import shipped
-from normlab.configs.schema import ModelConfig
 from normlab.model.attention import Attention, Scope
 from normlab.model.decoder import MLP, Block
 from normlab.model.norms import make_norm
@@ -23,6 +23,9 @@ MHC_STREAMS = 4
 SINKHORN_ROUNDS = 20
 SINKHORN_EPS = 1e-6
 RESIDUAL_GROUPS = 8
+GATED_NORM_RANK = 16
+GATED_STREAMS = 4
+GATE_RANK_SHARE = 5 / 32  # of the width: Qwen4 has 320 at 2,048
 
 
 def constant(module: nn.Module, name: str, size: int, role: Role, value: float) -> nn.Parameter:
@@ -59,6 +62,22 @@ class DynamicErf(DynamicTanh):
 
     def squash(self, x: Tensor) -> Tensor:
         return torch.erf(x + self.shift)
+
+
+@shipped("norm", "gated")
+class GatedNorm(nn.Module):
+    """y · sigmoid(a low-rank MLP of y), for y = RMSNorm(x)."""
+
+    def __init__(self, width: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.eps = config.norm_eps
+        self.weight = constant(self, "weight", width, "gain", 1.0)
+        self.gate_down = linear(width, GATED_NORM_RANK, init="to_fixed")
+        self.gate_up = linear(GATED_NORM_RANK, width, init="from_fixed")
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        return y * self.gate_up(F.silu(self.gate_down(y))).to(y.dtype).sigmoid()
 
 
 @shipped("block", "keel")
@@ -149,6 +168,59 @@ class HyperConnectedBlock(nn.Module):
         streams = x if x.dim() == 4 else x[:, :, None].expand(-1, -1, MHC_STREAMS, -1)
         streams = self.mlp(self.attention(streams, scope))
         return streams.mean(2) if self.is_last else streams
+
+
+@shipped("norm", "gated_residual")
+class GatedRead(nn.Module):
+    """The mean of the normed streams, each channel under a gate that sees them all. It is the final norm too."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        rank = max(round(GATE_RANK_SHARE * config.d_model), 1)
+        self.norms = nn.ModuleList(make_norm(config) for _ in range(GATED_STREAMS))
+        self.gate_down = linear(GATED_STREAMS * config.d_model, rank)
+        self.gate_up = linear(rank, GATED_STREAMS * config.d_model)
+
+    def normed(self, streams: Tensor) -> Tensor:  # (batch, time, streams, d_model) to (batch, time, all channels)
+        return torch.cat([norm(stream) for norm, stream in zip(self.norms, streams.unbind(2), strict=True)], -1)
+
+    def read(self, normed: Tensor) -> Tensor:
+        gates = self.gate_up(F.silu(self.gate_down(normed) / GATED_STREAMS)).to(normed.dtype).sigmoid()
+        return (gates * normed).unflatten(-1, (GATED_STREAMS, -1)).mean(2)
+
+    def forward(self, streams: Tensor) -> Tensor:
+        return self.read(self.normed(streams))
+
+
+class GatedResidual(GatedRead):
+    """X ← X + write ⊗ F(read(X)), with one gate for each stream that is written to."""
+
+    def __init__(self, branch: nn.Module, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.branch = branch
+        self.write = linear(GATED_STREAMS * config.d_model, GATED_STREAMS, init="to_fixed")
+        self.dropout = nn.Dropout(config.dropout)
+        self.depth_ratio = config.depth_ratio
+
+    def forward(self, streams: Tensor, *context: Any) -> Tensor:
+        normed = self.normed(streams)
+        update = self.dropout(self.branch(self.read(normed), *context).to(streams.dtype) / self.depth_ratio)
+        write = 2 * (self.write(normed).to(streams.dtype) / GATED_STREAMS).sigmoid()
+        return streams + write[..., None] * update[:, :, None]
+
+
+@shipped("block", "gated_residual")
+class GatedResidualBlock(nn.Module):
+    """The streams start as copies of the embedding."""
+
+    def __init__(self, config: ModelConfig, index: int) -> None:
+        super().__init__()
+        self.attention = GatedResidual(Attention(config, index), config)
+        self.mlp = GatedResidual(MLP(config), config)
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        streams = x if x.dim() == 4 else x[:, :, None].expand(-1, -1, GATED_STREAMS, -1)
+        return self.mlp(self.attention(streams, scope))
 
 
 class DepthAttention(nn.Module):

@@ -10,12 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from normlab.configs.schema import ModelConfig
-from normlab.model.decoder import Decoder, build_block
+from normlab.configs.model_schema import ModelConfig
+from normlab.model.decoder import Decoder, build_block, build_final_norm
 from normlab.model.norms import norm_if
 from normlab.model.roles import ParameterInfo, describe
-
-GPT2_STD = 0.02
 
 
 def describe_parameters(config: ModelConfig, vocab_size: int) -> dict[str, ParameterInfo]:
@@ -49,7 +47,10 @@ class InitialWeights:
         if owner not in self._built:
             with torch.random.fork_rng(devices=[]), torch.device("cpu"):
                 torch.default_generator.manual_seed(derive_seed(self.seed, owner))
-                module = norm_if(True, self.config) if block is None else build_block(self.config, block)
+                if block is not None:
+                    module = build_block(self.config, block)
+                else:
+                    module = build_final_norm(self.config) if owner == "final_norm" else norm_if(True, self.config)
             self._built = {owner: module}
         return self._built[owner].get_parameter(parameter.name.removeprefix(f"{owner}.")).detach().contiguous()
 
@@ -58,15 +59,19 @@ def _std(config: ModelConfig, parameter: ParameterInfo, shape: Sequence[int]) ->
     layout = config.layout if parameter.block is None else config.block_layouts[parameter.block]
     is_xavier = config.init_scheme == "xavier"
     depth_scale = layout.init_scale.at(config.n_layer)
-    hidden_std = (2 / sum(shape)) ** 0.5 if is_xavier else GPT2_STD / config.width_ratio**0.5
+    hidden_std = (2 / sum(shape)) ** 0.5 if is_xavier else config.init_std / config.width_ratio**0.5
     match parameter.init:
         case "embedding":
-            std = config.embed_std or (config.base_width**-0.5 if is_xavier else GPT2_STD)
+            std = config.embed_std or (config.base_width**-0.5 if is_xavier else config.init_std)
             return std * depth_scale if layout.scale_embeddings else std
         case "head":
-            std = (2 / (shape[0] + config.base_width)) ** 0.5 if is_xavier else GPT2_STD
+            std = (2 / (shape[0] + config.base_width)) ** 0.5 if is_xavier else config.init_std
             return std * config.proxy_ratio**0.5  # for first logits as large as the wide model's
-        case "query_key":
+        case "from_fixed":
+            return (2 / (config.base_width + shape[1])) ** 0.5 if is_xavier else config.init_std
+        case "to_fixed" if is_xavier:
+            return (2 / (shape[0] * config.width_ratio + shape[1])) ** 0.5
+        case "query_key" | "to_fixed":
             return hidden_std
         case "hidden":
             return hidden_std * depth_scale

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.registry import find_part
-from normlab.configs.schema import ModelConfig
 from normlab.model.roles import declare
 from normlab.util.errors import InputError
 
@@ -19,8 +19,9 @@ def norm_if(present: bool, config: ModelConfig, width: int | None = None) -> nn.
 
 def make_norm(config: ModelConfig, width: int | None = None) -> nn.Module:
     """A norm of the configured kind, by default over the residual stream."""
+    is_ungated = config.norm == "gated" and width is not None  # inside a branch, as on queries and keys
     width = width or config.d_model
-    if build := _registered_norm(config):
+    if not is_ungated and (build := _registered_norm(config)):
         return build(width, config=config) if "config" in inspect.signature(build).parameters else build(width)
     if config.norm == "layernorm":
         norm = declare(nn.LayerNorm(width, config.norm_eps, bias=config.bias), "weight", "gain", 1.0)

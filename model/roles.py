@@ -9,7 +9,8 @@ from torch import nn
 # A `matrix` is a block's; a `gain` is a norm's; a `scale` is any other learned factor.
 Role = Literal["embedding", "head", "matrix", "gain", "scale", "bias"]
 # A rule of init.py, a constant, or None to keep the constructor's value.
-Init = Literal["embedding", "head", "query_key", "hidden", "output"] | float | None
+# `to_fixed` and `from_fixed` are for a matrix whose outputs, or whose inputs, do not grow with the model's width.
+Init = Literal["embedding", "head", "query_key", "hidden", "output", "to_fixed", "from_fixed"] | float | None
 Module = TypeVar("Module", bound=nn.Module)
 
 _USUAL_INITS: dict[str, Init] = {"embedding": "embedding", "head": "head", "matrix": "hidden"}
@@ -47,6 +48,11 @@ class ParameterInfo:
     def is_matrix(self) -> bool:
         """Of a block, or an embedding table, or the head."""
         return self.role in ("embedding", "head", "matrix")
+
+    @property
+    def is_hidden_matrix(self) -> bool:
+        """A block's, with inputs and outputs that both grow with the model's width."""
+        return self.role == "matrix" and self.init not in ("to_fixed", "from_fixed")
 
     @property
     def decays(self) -> bool:

@@ -6,7 +6,7 @@ docs/forecast.md has the rules.
 
 from dataclasses import dataclass
 
-from normlab.configs.schema import ModelConfig
+from normlab.configs.model_schema import ModelConfig
 from normlab.model.roles import ParameterInfo
 
 
@@ -23,14 +23,15 @@ def scaling_of(config: ModelConfig, parameter: ParameterInfo) -> Scaling:
     matrix_lr = 1 / config.width_ratio
     if config.proxy_width is None:
         depth_ratio = 1.0 if parameter.block is None else config.depth_ratio
-        return Scaling(lr=matrix_lr if parameter.role == "matrix" else 1.0, eps=matrix_lr / depth_ratio)
+        reads_the_width = parameter.role == "matrix" and parameter.init != "from_fixed"
+        return Scaling(lr=matrix_lr if reads_the_width else 1.0, eps=matrix_lr / depth_ratio)
 
     m = config.proxy_ratio
     # Behind the head, a gradient's entries are √m larger than the wide model's. A matrix has 1/m² of its entries, and
     # an embedding or a gain 1/m of them.
-    if parameter.role == "matrix":
+    if parameter.is_hidden_matrix:
         return Scaling(lr=matrix_lr, eps=m**0.5, grad_squares=m)
-    if parameter.role == "head":
+    if parameter.role == "head" or parameter.init == "to_fixed":
         return Scaling(lr=matrix_lr, l2=m**-0.5, grad_squares=m)
     # A tied head gets one √m from `logit_scale`. Its logits move as the wide model's do only with a second one.
     is_tied_head = config.tie_embeddings and parameter.name == "embed.weight"

@@ -1,4 +1,4 @@
-"""A model's loss, perplexity and bits per byte: on all of a source, or on the validation side of prepared tokens."""
+"""Score a model: its loss, perplexity and bits per byte on a text, or its accuracy on benchmark tasks."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 from normlab.util.console import Parser, positive, run_command
 from normlab.util.errors import InputError
-from normlab.util.files import strict
+from normlab.util.files import Json, strict
 
 FORMAT_VERSION = 1
 DEFAULT_MAX_CONTEXT = 8192
@@ -16,34 +16,55 @@ DEFAULT_MAX_CONTEXT = 8192
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("eval", __doc__)
     parser.add_model()
-    parser.add_argument("--data", required=True, nargs="+", metavar="SOURCE", help="whatever data.source takes")
+    parser.add_argument("--data", nargs="+", metavar="SOURCE", help="whatever data.source takes")
+    parser.add_argument("--tasks", nargs="+", default=[], metavar="PATH", help="JSON Lines files, or folders of them")
     parser.add_argument("--seq-len", type=positive, metavar="N", help="default: the model's context, up to 8192")
     parser.add_reading()
     parser.add_json()
     args = parser.parse_args(argv)
 
+    if not (args.data or args.tasks):
+        raise InputError("There is nothing to score. Give --data, --tasks or both.")
+
     from normlab.configs.loading import data_config
+    from normlab.data.tasks import describe_score, open_task, task_name
     from normlab.hf.eval_texts import open_chunks
     from normlab.hf.pretrained import find_model
 
+    paths = {task_name(path): path for path in args.tasks}
+    if twin := next((path for path in args.tasks if path not in paths.values()), None):
+        raise InputError(f"{twin} and {paths[task_name(twin)]} would have one name. Rename one, or give their folders.")
     source = find_model(args.model, args.trust_plugins)
-    data = data_config(args.data, vars(args))
     seq_len = args.seq_len or min(source.config.seq_len, DEFAULT_MAX_CONTEXT)
     if seq_len > source.config.seq_len:
         raise InputError(f"The model's context is {source.config.seq_len}. Lower --seq-len.")
-    chunks = open_chunks(data, source.tokenizer)
-    names = list(dict.fromkeys(data.sources)) if len(data.sources) > 1 else []
-    apart = {name: open_chunks(data.model_copy(update={"source": name}), source.tokenizer) for name in names}
+    tasks = [open_task(name, path, source.tokenizer, source.start_id, seq_len) for name, path in paths.items()]
+    texts = {}  # all the sources together, and then each of several alone
+    if args.data:
+        data = data_config(args.data, vars(args))
+        names = list(dict.fromkeys(data.sources)) if len(data.sources) > 1 else []
+        texts["" if names else data.sources[0]] = open_chunks(data, source.tokenizer)
+        texts |= {name: open_chunks(data.model_copy(update={"source": name}), source.tokenizer) for name in names}
 
-    from normlab.hf.loading import score
+    from normlab.hf.loading import build_model, score
+    from normlab.hf.task_scores import score_requests, scorer_of, task_score
+    from normlab.util.devices import pick_device
 
-    result = score(source, chunks, seq_len)
-    by_source = {name: score(source, own, seq_len) for name, own in apart.items()} or {data.sources[0]: result}
+    model = build_model(source).to(pick_device(0))
+    losses = {name: score(source, model, chunks, seq_len) for name, chunks in texts.items()}
+    scorer = scorer_of(model, source.tokenizer.end_id if source.metadata.get("document_mask") else None)
+    scores = {task.name: task_score(task, score_requests(task, scorer)) for task in tasks}
     if args.json:
-        sources = [{"source": name, **each} for name, each in by_source.items()]
-        print(json.dumps(strict({"format_version": FORMAT_VERSION, **result, "sources": sources})))
+        record: Json = {"format_version": FORMAT_VERSION, "tasks": scores}
+        if losses:
+            record |= {**next(iter(losses.values()))}
+            record["sources"] = [{"source": name, **each} for name, each in losses.items() if name]
+        print(json.dumps(strict(record)))
     else:
-        print("\n".join([_as_text(result), *(f"  {name}: {_as_text(by_source[name])}" for name in apart)]))
+        lines = [
+            f"  {name}: {_as_text(each)}" if at else _as_text(each) for at, (name, each) in enumerate(losses.items())
+        ]
+        print("\n".join([*lines, *(describe_score(name, each) for name, each in scores.items())]))
     return 0
 
 

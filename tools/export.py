@@ -1,48 +1,73 @@
-"""Write a model as a Hugging Face folder, and check it against its checkpoint."""
+"""Write a model as a Hugging Face folder that is checked against its checkpoint, or as GGUF for llama.cpp."""
 
+import argparse
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from normlab.util.console import Parser, between, run_command
+from normlab.util.console import Parser, between, positive, run_command
 from normlab.util.errors import InputError
+
+if TYPE_CHECKING:
+    from normlab.hf.pretrained import Pretrained
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("run", metavar="RUN", help="a run, one of its checkpoints, or a sweep for its best run")
     parser.add_out()
+    parser.add_argument("--format", choices=("hf", "gguf"), default="hf", help="default: hf, for transformers and vLLM")
+    parser.add_argument("--average", type=positive, metavar="N", help="export the mean of the last N checkpoints")
     parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: fp32")
-    parser.add_argument(
-        "--shard-mb", type=between(1e-3, 1e9), default=5000, metavar="MB", help="the largest file; default: 5000"
-    )
+    parser.add_argument("--shard-mb", type=between(1e-3, 1e9), metavar="MB", help="the largest file; default: 5000")
     parser.add_argument("--own-code", action="store_true", help="write modelling code even where a stock class fits")
     parser.add_argument("--overwrite", action="store_true", help="replace another export in --out; your files stay")
     parser.add_trust()
     args = parser.parse_args(argv)
+    print(_as_gguf(args) if args.format == "gguf" else _as_folder(args))
+    return 0
+
+
+def _find_source(args: argparse.Namespace) -> "Pretrained":
+    from normlab.hf.pretrained import averaged, find_model
+
+    source = find_model(args.run, args.trust_plugins)
+    return averaged(source, args.average) if args.average and args.average > 1 else source
+
+
+def _as_gguf(args: argparse.Namespace) -> str:
+    if args.own_code or args.shard_mb:
+        raise InputError("--own-code and --shard-mb are for a Hugging Face folder. Leave them out with --format gguf.")
+    from normlab.hf.export.gguf_file import GGUF_FILE, check_gguf_destination, export_gguf
+
+    check_gguf_destination(args.out, args.overwrite)
+    architecture = export_gguf(_find_source(args), args.out, args.dtype)
+    return f"Exported to {args.out / GGUF_FILE} as llama.cpp's {architecture}."
+
+
+def _as_folder(args: argparse.Namespace) -> str:
 
     from normlab.hf.export.publishing import check_destination, holds_an_export, remove_drafts
     from normlab.hf.hub_models import EXPORT_FILE, EXPORT_VERSION, HubFolder
-    from normlab.hf.pretrained import find_model
     from normlab.util.files import read_json
 
     out = args.out
     check_destination(out)
-    source = find_model(args.run, args.trust_plugins)
-    options = {"dtype": args.dtype, "shard_mb": args.shard_mb, "own_code": args.own_code}
+    source = _find_source(args)
+    options = {"dtype": args.dtype, "shard_mb": args.shard_mb or 5000, "own_code": args.own_code}
     if holds_an_export(out) and not args.overwrite:
         earlier = read_json(out / EXPORT_FILE, EXPORT_VERSION)
         is_same_run = earlier["run"] and earlier["run"].items() <= source.metadata.items()
-        if not is_same_run or earlier["options"] != options:
+        is_same_mean = earlier["run"].get("averaged_steps") == source.metadata.get("averaged_steps")
+        if not (is_same_run and is_same_mean) or earlier["options"] != options:
             raise InputError(f"{out} holds another export. Choose another --out, or add --overwrite.")
         remove_drafts(out)
         HubFolder(out)  # refuses one that has lost its weights
-        print(f"{out} holds this export already.")
-        return 0
+        return f"{out} holds this export already."
 
     from normlab.hf.export.folder import ExportOptions, export
 
-    print(f"Exported to {out} {export(source, out, ExportOptions(**options))}")
-    return 0
+    return f"Exported to {out} {export(source, out, ExportOptions(**options))}"
 
 
 if __name__ == "__main__":

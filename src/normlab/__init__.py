@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from normlab.api import Run, open_run, run
+    from normlab.configs.model_schema import ModelConfig
     from normlab.configs.placements import Placement, Power
     from normlab.configs.registry import register_block, register_measure, register_norm, register_optimizer
-    from normlab.configs.schema import ModelConfig
     from normlab.data.tokenizer import Tokenizer
     from normlab.diagnostics.verdict import Verdict, judge
     from normlab.model.attention import Attention, Scope
@@ -54,7 +54,7 @@ _HOMES = {
     "util.errors": ("InputError",),
     "configs.placements": ("Placement", "Power"),
     "configs.registry": ("register_block", "register_measure", "register_norm", "register_optimizer"),
-    "configs.schema": ("ModelConfig",),
+    "configs.model_schema": ("ModelConfig",),
     "monitor.monitor": ("Monitor",),
     "monitor.callback": ("MonitorCallback",),
     "diagnostics.verdict": ("Verdict", "judge"),

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from normlab.configs.deepspeed_section import OWNED_DEEPSPEED_KEYS, REFUSED_KEYS, unused_settings
 from normlab.configs.loading import load_config, schema_keys
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.placements import PLACEMENTS
-from normlab.configs.schema import ModelConfig, RunConfig
+from normlab.configs.schema import RunConfig
 from normlab.training.hardware import choose_setup
 from normlab.training.preflight import choose_micro_batch_size
 from normlab.training.schedule import learning_rate

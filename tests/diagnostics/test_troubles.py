@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 
+from normlab.configs.schema import CheckpointConfig
 from normlab.diagnostics.alarms import OnsetTracker
 from normlab.diagnostics.verdict import judge
 from normlab.runs.history import History
@@ -22,7 +23,7 @@ def kept_checkpoints(losses, every=500, keep=2):
         history.add(row)
         if row["step"] % every == 0:
             kept.append(row["step"])
-            kept = sorted(set(kept) - set(_obsolete(kept, keep, tracker.onsets(history))))
+            kept = sorted(set(kept) - set(_obsolete(kept, CheckpointConfig(keep=keep), tracker.onsets(history))))
     return kept
 
 

@@ -10,7 +10,8 @@ import sys
 import tempfile
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+
+from normlab.data import tokenizer
 
 os.environ.update(GPU_SIM_LARGEST="4096", GPU_SIM_COUNT="8")  # read as torch is imported
 
@@ -125,9 +126,17 @@ def dry_run(ranks, name, overrides):
     trainer.BEFORE_STEP.append(observer.before_step)
     trainer.AFTER_STEP.append(observer.after_step)
     with tempfile.TemporaryDirectory() as folder:
-        tokens = Path(folder, "tokens.npy")
-        np.save(tokens, np.arange(2 * config.batch_tokens, dtype=np.uint32) % config.data.vocab_size)
-        own = [f"data.source={tokens}", "data.subset=null", "data.max_tokens=null", f"out_dir={folder}/run"]
+        sources = [f"{folder}/tokens-{number}.npy" for number in range(len(config.data.sources))]
+        most = max(phase.batch_size * phase.seq_len for phase in config.phases)
+        for number, source in enumerate(sources):
+            np.save(source, np.arange(number, 2 * most, dtype=np.uint32) % config.data.vocab_size)
+        tokenizer.GPT2_END_ID = config.data.vocab_size - 1  # an end token, for a document mask
+        own = [
+            f"data.source=[{','.join(sources)}]",
+            "data.subset=null",
+            "data.max_tokens=null",
+            f"out_dir={folder}/run",
+        ]
         own += [f"monitor.first_steps={MONITORED_STEP}", "checkpoint.every=0"]
         try:
             return main(["train", "--config", name, *own, *overrides])

@@ -23,12 +23,15 @@ def attention(q, k, v, bias, causal, scale, grad=None):
     return [of_logits @ k, *(each.unflatten(-3, (-1, groups)).sum(-3) for each in (of_k, of_v))]
 
 
-def packed_attention(q, k, v, starts, causal, scale, grad=None):
+def packed_attention(q, k, v, starts, causal, scale, left, grad=None):
     """The same for sequences that are laid end to end, as (tokens, heads, head_dim)."""
     parts = []
     for start, end in itertools.pairwise(starts.tolist()):
         *qkv, own_grad = (None if each is None else each[start:end].transpose(0, 1) for each in (q, k, v, grad))
-        parts.append(attention(*qkv, None, causal, scale, own_grad))
+        too_early = (
+            torch.full((end - start,) * 2, -torch.inf).tril(-left - 1) if left is not None and left >= 0 else None
+        )
+        parts.append(attention(*qkv, too_early, causal, scale, own_grad))
     return [torch.cat(each, 1).transpose(0, 1) for each in zip(*parts, strict=True)]
 
 
@@ -67,7 +70,16 @@ def _sdpa(named):
 
 def _varlen(named):
     q, k, v = named["query"], named["key"], named["value"]
-    return packed_attention(q, k, v, named["cum_seq_q"], named["is_causal"], named["scale"], named.get("grad_out"))
+    return packed_attention(
+        q,
+        k,
+        v,
+        named["cum_seq_q"],
+        named["is_causal"],
+        named["scale"],
+        named["window_size_left"],
+        named.get("grad_out"),
+    )
 
 
 def cudnn_outputs(q, *_, **__):

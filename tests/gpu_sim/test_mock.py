@@ -64,6 +64,14 @@ def test_the_plans_memory_holds_for_other_settings(overrides):
     assert run["graph_breaks"] == [] and count(run, "sync") < 12
 
 
+@pytest.mark.parametrize("last_phase", [[], ["model.seq_len=16384", "train.batch_size=128"]], ids=["first", "last"])
+def test_a_phase_of_the_recipe(last_phase):
+    overrides = [*last_phase, "train.phases=[]"]
+    run = dry_run(32, "recipe_1b", *(overrides if last_phase else []))
+    assert planned_gb(32, "recipe_1b", *overrides) == pytest.approx(run["peak_gb"], rel=0.15)
+    assert run["graph_breaks"] == [] and count(run, "sync") == 2
+
+
 def logging_to(path, patch):
     os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), 2)
     patch()

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from normlab.configs.loading import load_config
-from normlab.configs.schema import ModelConfig
+from normlab.configs.model_schema import ModelConfig
 from normlab.data.corpus import open_corpus
 from normlab.data.tokenizer import ByteTokenizer
 from normlab.hf.export.folder import ExportOptions, export

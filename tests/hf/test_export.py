@@ -19,10 +19,11 @@ from normlab.hf.export import hub_tokenizers, weights
 from normlab.hf.export.model_card import model_card
 from normlab.util.errors import InputError
 from tests.hf.models import as_source, exported, greedy, shaken_model, trained_model
-from tests.support import ROOT, shell
+from tests.support import ROOT, shell, stored_tensors
 
 CLASSIC = {"norm": "layernorm", "position": "learned", "mlp": "gelu"}
 MUP = {"mup": True, "mup_base_width": 8, "mup_base_depth": 1}
+GEMMA = {"placement": "sandwich", "mlp": "geglu", "scale_embeddings": True, "tie_embeddings": True}
 OWN = "NormlabForCausalLM"
 
 
@@ -73,6 +74,11 @@ def test_every_trained_placement_gives_our_logits_and_text(tiny, tmp_path, place
         ("Glm4ForCausalLM", MUP | {"placement": "peri"}),
         ("OPTForCausalLM", MUP | CLASSIC | {"placement": "post", "bias": True}),
         ("Glm4ForCausalLM", {"placement": "depth_sandwich", "output_gain": 0.5}),
+        ("MistralForCausalLM", {"sliding_window": 3, "head_dim": 6, "attention_scale": 0.7}),
+        ("Gemma2ForCausalLM", GEMMA | {"attention_softcap": 0.5, "logit_softcap": 2, "attention_scale": 0.7}),
+        ("Gemma3ForCausalLM", GEMMA | {"qk_norm": "head", "sliding_window": 3, "rope_scaling": {"factor": 2}}),
+        (OWN, GEMMA | {"tie_embeddings": False, "sliding_window": 3, "global_every": 2, "local_rope_theta": 20}),
+        (OWN, {"norm": "gated", "attention_softcap": 0.5, "sliding_window": 3}),
         (OWN, {"attention_gate": True}),
         (OWN, {"norm": "derf", "placement": "peri", "bias": True}),
         (OWN, MUP | {"placement": "post"}),
@@ -107,7 +113,11 @@ LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_ma
         optional={
             "norm": st.sampled_from(["layernorm", "dyt", "derf"]),
             "attention_gate": st.just(True),
-            "mlp": st.sampled_from(["gelu", "gelu_tanh", "relu", "relu2"]),
+            "mlp": st.sampled_from(["geglu", "gelu", "gelu_tanh", "relu", "relu2"]),
+            "head_dim": st.just(6),
+            "scale_embeddings": st.just(True),
+            "attention_scale": st.just(0.2),
+            "sliding_window": st.just(3),
             "position": st.just("learned"),
             "n_kv_head": st.sampled_from([1, 2]),
             "bias": st.just(True),
@@ -195,6 +205,17 @@ def test_a_moved_run_exports_without_deepspeed_and_keeps_its_validation_loss(tra
         loss = F.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
         assert loss.item() == pytest.approx(trained.summary()["val_loss"], abs=1e-5)
         assert tokenizer.decode(tokenizer.encode("To be")) == "To be"
+
+
+def test_the_mean_of_the_last_checkpoints(runs, tmp_path, capsys):
+    run = runs.train("checkpoint.every=2", "checkpoint.keep=4")
+    command = ["export", str(run.path), "--out", str(tmp_path / "out")]
+    assert [main([*command, "--average", count]) for count in ("5", "3", "2")] + [main(command)] == [2, 0, 2, 2]
+    assert "has 4 checkpoint(s)" in capsys.readouterr().err
+    for name, tensor in normlab.load(tmp_path / "out")[0].named_parameters():
+        torch.testing.assert_close(tensor.data, sum(stored_tensors(run, step)[name] for step in (6, 8, 10)) / 3)
+    card = (tmp_path / "out/README.md").read_text()
+    assert "6, 8, 10" in card and "Validation loss" not in card
 
 
 def test_load_imports_no_deepspeed(trained):

@@ -8,7 +8,7 @@ import torch
 def reference_logits(config, weights, tokens):
     w = {name: tensor.double() for name, tensor in weights.items()}
     length, width, depth = tokens.size(1), config.d_model, config.n_layer
-    size = width // config.n_head
+    size = config.head_dim or width // config.n_head
     wider = width / config.mup_base_width if config.mup else 1
     deeper = depth / config.mup_base_depth if config.mup and config.mup_base_depth else 1
 
@@ -21,7 +21,16 @@ def reference_logits(config, weights, tokens):
         if config.norm == "layernorm":
             x = x - x.mean(-1, keepdim=True)
         x = x / torch.sqrt((x * x).mean(-1, keepdim=True) + config.norm_eps)
-        return x * w[f"{name}.weight"] + w.get(f"{name}.bias", 0)
+        y = x * w[f"{name}.weight"] + w.get(f"{name}.bias", 0)
+        if config.norm == "gated" and ".branch." not in name and not name.endswith(("query_norm", "key_norm")):
+            return y * linear(silu(linear(y, f"{name}.gate_down")), f"{name}.gate_up").sigmoid()
+        return y
+
+    def silu(x):
+        return x / (1 + torch.exp(-x))
+
+    def gelu_tanh(x):
+        return x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
     def linear(x, name):
         return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
@@ -36,6 +45,8 @@ def reference_logits(config, weights, tokens):
         if config.qk_norm == "full":
             q, k = norm(q, f"{name}.query_norm"), norm(k, f"{name}.key_norm")
         q, k, v = (each.split(size, -1) for each in (q, k, v))
+        is_global = config.global_every and (int(name.split(".")[1]) + 1) % config.global_every == 0
+        window = length if is_global else config.sliding_window or length
         heads = []
         for head, query in enumerate(q):
             key, value = k[head * len(k) // len(q)], v[head * len(k) // len(q)]
@@ -45,7 +56,10 @@ def reference_logits(config, weights, tokens):
                 query, key = norm(query, f"{name}.query_norm"), norm(key, f"{name}.key_norm")
             if config.position == "rope":
                 query, key = rope(query), rope(key)
-            scores = (query @ key.mT / (size if config.mup else math.sqrt(size))).exp().tril()
+            logits = query @ key.mT * (config.attention_scale or (1 / size if config.mup else size**-0.5))
+            if cap := config.attention_softcap:
+                logits = cap * torch.tanh(logits / cap)
+            scores = logits.exp().tril().triu(1 - window)
             gain = w[f"{name}.head_gain"][head] if config.placement == "normformer" else 1
             heads.append(gain * scores / scores.sum(-1, keepdim=True) @ value)
         gate = 1 / (1 + torch.exp(-linear(x, f"{name}.output_gate"))) if config.attention_gate else 1
@@ -53,13 +67,11 @@ def reference_logits(config, weights, tokens):
 
     def mlp(x, name):
         h = linear(x, f"{name}.up")
-        if config.mlp == "swiglu":
-            gate = linear(x, f"{name}.gate")
-            h = gate / (1 + torch.exp(-gate)) * h
+        if config.mlp in ("swiglu", "geglu"):
+            h = (silu if config.mlp == "swiglu" else gelu_tanh)(linear(x, f"{name}.gate")) * h
         else:
-            smooth = h * (1 + torch.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3))) / 2
             h = {
-                "gelu_tanh": smooth,
+                "gelu_tanh": gelu_tanh(h),
                 "gelu": h * (1 + torch.erf(h / math.sqrt(2))) / 2,
                 "relu": h * (h > 0),
                 "relu2": h * h * (h > 0),
@@ -87,6 +99,9 @@ def reference_logits(config, weights, tokens):
                 return x + f(n(x, "input"))
             case "sandwich" | "peri" | "depth_sandwich":
                 return x + n(f(n(x, "input")), "output")
+            case "averaged_sandwich":
+                k = 2 * layer + (kind == "mlp")
+                return math.sqrt((k - 1) / k) * x + n(f(n(x, "input")), "output") / math.sqrt(k)
             case "output":
                 return x + n(f(x), "output")
             case "deepnorm":
@@ -155,22 +170,37 @@ def reference_logits(config, weights, tokens):
             updates.append(branch(read(f"{name}.read.query") if updates else x, name))
         return read(f"blocks.{depth - 1}.final_read.query")
 
+    def gated_residual(x):
+        def read(streams, name):
+            normed = torch.cat([norm(each, f"{name}.norms.{i}") for i, each in enumerate(streams)], -1)
+            gates = linear(silu(linear(normed, f"{name}.gate_down") / 4), f"{name}.gate_up").sigmoid()
+            return sum((gates * normed).chunk(4, -1)) / 4, normed
+
+        streams = [x] * 4
+        for name in names:
+            mixed, normed = read(streams, name)
+            update = (attention if name.endswith("attention") else mlp)(mixed, f"{name}.branch") / deeper
+            write = 2 * (linear(normed, f"{name}.write") / 4).sigmoid()
+            streams = [each + write[..., [i]] * update for i, each in enumerate(streams)]
+        return read(streams, "final_norm")[0]
+
     has_embed_norm = config.placement == "peri" if config.embed_norm is None else config.embed_norm
     x = w["embed.weight"][tokens]
     if config.position == "learned":
         x = x + w["positions.weight"][:length]
-    if config.placement == "tfixup":
+    if config.placement == "tfixup" or config.scale_embeddings:
         x = x * math.sqrt(width)
     if config.norm in ("dyt", "derf") and (has_embed_norm or config.placement not in ("rezero", "tfixup", "plain")):
         x = x * w["embed_gain.weight"]
     if has_embed_norm:
         x = norm(x, "embed_norm")
-    if stack := {"parallel": parallel, "mhc": mhc, "attn_residual": attn_residual}.get(config.placement):
+    stacks = {"parallel": parallel, "mhc": mhc, "attn_residual": attn_residual, "gated_residual": gated_residual}
+    if stack := stacks.get(config.placement):
         x = stack(x)
     else:
         for layer in range(1, depth + 1):
             x = sublayer(sublayer(x, layer, "attention"), layer, "mlp")
-    if config.placement not in ("post", "deepnorm", "rezero", "tfixup", "plain", "keel", "anchored"):
+    if config.placement not in ("post", "deepnorm", "rezero", "tfixup", "plain", "keel", "anchored", "gated_residual"):
         x = norm(x, "final_norm")
     logits = x @ w["embed.weight" if config.tie_embeddings else "head.weight"].T / wider
     return config.logit_softcap * torch.tanh(logits / config.logit_softcap) if config.logit_softcap else logits

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.parsing import parse_value
 from normlab.configs.placements import PLACEMENTS
-from normlab.configs.schema import ModelConfig
 from normlab.model.attention import Scope, rope_angles
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
@@ -19,9 +19,14 @@ TOKENS = torch.randint(23, (2, 9), generator=torch.Generator().manual_seed(0))
 options = st.fixed_dictionaries(
     {
         "placement": st.sampled_from(list(PLACEMENTS)),
-        "norm": st.sampled_from(["rmsnorm", "layernorm", "dyt", "derf"]),
+        "norm": st.sampled_from(["rmsnorm", "layernorm", "dyt", "derf", "gated"]),
+        "head_dim": st.sampled_from([None, 6]),
+        "scale_embeddings": st.booleans(),
+        "attention_scale": st.sampled_from([None, 0.2]),
+        "attention_softcap": st.sampled_from([None, 0.5]),
+        "sliding_window": st.sampled_from([None, 1, 4]),
         "attention_gate": st.booleans(),
-        "mlp": st.sampled_from(["swiglu", "gelu", "gelu_tanh", "relu", "relu2"]),
+        "mlp": st.sampled_from(["swiglu", "geglu", "gelu", "gelu_tanh", "relu", "relu2"]),
         "position": st.sampled_from(["rope", "learned"]),
         "n_kv_head": st.sampled_from([1, 2, 4]),
         "bias": st.booleans(),
@@ -111,6 +116,7 @@ def initial_weights(seed=0, **settings):
     [
         ({"init": "gpt2"}, {"embed": 0.02, "query": 0.02, "out": 0.02 / 4, "down": 0.02 / 4, "head": 0.02}),
         ({"init": "xavier"}, {"embed": 128**-0.5, "query": 128**-0.5, "out": 128**-0.5, "up": (2 / 512) ** 0.5}),
+        ({"init_std": 0.006}, {"embed": 0.006, "query": 0.006, "down": 0.006 / 4, "head": 0.006}),
         ({"embed_std": 1.0}, {"embed": 1.0, "head": 0.02}),
         ({"zero_init_outputs": True}, {"out": 0, "down": 0, "value": 0.02}),
         ({"placement": "deepnorm"}, {"key": 128**-0.5, "value": 128**-0.5 / 64**0.25, "down": 1 / 16 / 64**0.25}),

@@ -1,6 +1,7 @@
 """The newer designs against transformers' modules, and what their formulas do not say."""
 
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ from transformers.models.stablelm import modeling_stablelm as stablelm
 
 import normlab
 from normlab.configs.loading import load_config
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.placements import PLACEMENTS
-from normlab.configs.schema import ModelConfig
 from normlab.model import designs
 from normlab.model.attention import Scope, rope_angles
 from normlab.model.decoder import Decoder
@@ -23,10 +24,15 @@ from normlab.studies.probe.growth import measure_layers
 from normlab.util.errors import InputError
 from tests.model.test_decoder import TOKENS, assert_equals_formula, initial_weights, shaken
 
-NEW = ["keel", "hybrid", "depth_sandwich", "parallel", "mhc", "attn_residual"]
+NEW = ["keel", "hybrid", "depth_sandwich", "parallel", "mhc", "attn_residual", "gated_residual", "averaged_sandwich"]
 X = torch.randn(2, 9, 16, generator=torch.Generator().manual_seed(0))
 THEIR_SHAPE = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2, "attn_implementation": "sdpa"}
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0}
+
+
+def modelling_of(model_type):
+    """The oldest transformers that normlab runs on lacks the newest designs."""
+    return pytest.importorskip(f"transformers.models.{model_type}.modeling_{model_type}")
 
 
 def test_mhc_equals_deepseek_v4s_connection():
@@ -37,6 +43,57 @@ def test_mhc_equals_deepseek_v4s_connection():
     write, mix, read = theirs(streams)
     expected = write[..., None] * ours.update(read)[:, :, None] + mix.mT @ streams
     torch.testing.assert_close(ours(streams), expected, atol=1e-4, rtol=0)
+
+
+def test_the_gated_norm_equals_axk2s():
+    ours = shaken(norm="gated").float().blocks[0].mlp.input_norm
+    theirs = modelling_of("axk2").AXK2GatedRMSNorm(
+        transformers.AXK2Config(hidden_size=16, num_attention_heads=4, rms_norm_eps=1e-5)
+    )
+    theirs.norm.weight, theirs.mlp.fc1, theirs.mlp.fc2 = ours.weight, ours.gate_down, ours.gate_up
+    torch.testing.assert_close(ours(X), theirs(X))
+
+
+def test_the_gated_residual_equals_qwen4s():
+    model = shaken(placement="gated_residual").float()
+    config = SimpleNamespace(hc_count=4, hidden_size=16, hc_lowrank=2, rms_norm_eps=1e-5)
+    streams = torch.randn(2, 9, 4, 16)
+
+    def in_qwen4(ours, writes):
+        theirs = modelling_of("qwen4").Qwen4TextGatedResidual(config, use_combine=writes)
+        weights = {"hc_norm": torch.cat([norm.weight for norm in ours.norms]) - 1}
+        weights |= {"input_mix_weight_down": ours.gate_down.weight, "input_mix_weight_up": ours.gate_up.weight}
+        weights |= {"block_inject_weight": ours.write.weight} if writes else {}
+        theirs.load_state_dict({f"{name}.weight": tensor for name, tensor in weights.items()})
+        return theirs(streams.flatten(2))
+
+    ours = model.blocks[0].mlp
+    read, _, write = in_qwen4(ours, writes=True)
+    torch.testing.assert_close(ours(streams), streams + ours.branch(read)[:, :, None] * write[..., None])
+    torch.testing.assert_close(model.final_norm(streams), in_qwen4(model.final_norm, writes=False))
+
+
+def test_the_averaged_sandwich_equals_beams_layer():
+    ours = shaken(placement="averaged_sandwich").float().blocks[2]
+    shape = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 8}
+    theirs = modelling_of("beam").BeamDecoderLayer(
+        transformers.BeamConfig(num_hidden_layers=3, mlp_layer_types=["dense"] * 3, rms_norm_eps=1e-5, **shape), 2
+    )
+    theirs.self_attn.forward = lambda hidden_states, **_: (ours.attention.branch(hidden_states, Scope()), None)
+    theirs.mlp = ours.mlp.branch
+    theirs.input_layernorm.weight = ours.attention.input_norm.weight
+    theirs.post_attention_layernorm.weight = ours.attention.output_norm.weight
+    theirs.pre_feedforward_layernorm.weight = ours.mlp.input_norm.weight
+    theirs.post_feedforward_layernorm.weight = ours.mlp.output_norm.weight
+    torch.testing.assert_close(ours(X, Scope()), theirs(X, None))
+
+
+def test_the_monitor_sees_the_window_and_the_cap():
+    model = shaken(sliding_window=1, global_every=2, attention_softcap=0.5).float()
+    row = measure_layers(model, TOKENS)
+    assert [entropy < 1e-6 for entropy in row["layer_attention_entropy"]] == [True, False, True, False]
+    assert 0.4 < max(row["layer_attention_logit_max"]) <= 0.5
+    assert_equals_formula(model.double())
 
 
 def test_the_gate_equals_qwen3_nexts_attention():
@@ -99,13 +156,13 @@ def test_a_cache_gives_the_logits_of_the_whole_text(placement):
     torch.testing.assert_close(stepwise, model(TOKENS)[0])
 
 
-@pytest.mark.parametrize("placement", ["mhc", "attn_residual"])
+@pytest.mark.parametrize("placement", ["mhc", "attn_residual", "gated_residual"])
 def test_the_monitor_measures_the_mean_of_several_streams(placement):
     model = shaken(placement=placement).float()
     outputs = []
     model.blocks[1].register_forward_hook(lambda module, inputs, output: outputs.append(output))
     row = measure_layers(model, TOKENS)
-    assert outputs[0].size(2) == (4 if placement == "mhc" else 5)
+    assert outputs[0].size(2) == (5 if placement == "attn_residual" else 4)
     assert row["layer_residual_rms"][1] == pytest.approx(outputs[0].mean(2).square().mean().sqrt().item(), rel=1e-5)
     assert row["layer_residual_max"][1] == pytest.approx(outputs[0].abs().max().item())
     assert len(row["layer_attention_logit_max"]) == 4

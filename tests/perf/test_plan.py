@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from normlab.cli import main
 from normlab.configs.loading import load_config
-from normlab.configs.schema import ModelConfig
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.study import load_study
 from normlab.model.decoder import Decoder
 from normlab.runs.folder import RunFolder

@@ -210,7 +210,7 @@ def test_a_real_ladder_keeps_the_targets_shape_and_meets_the_deadline():
     for stage in stages:
         config = design.example(stage.size)
         model = config.model
-        assert (model.n_layer, model.head_dim, model.n_head // model.kv_heads, model.proxy_width) == (28, 128, 3, 3072)
+        assert (model.n_layer, model.head_size, model.n_head // model.kv_heads, model.proxy_width) == (28, 128, 3, 3072)
         assert model.mlp_width * 3 == model.d_model * 8 and config.tokens <= 20.01 * block_params(model)
         assert config.train.batch_size % stage.ranks == 0 and stage.ranks <= 64 and stage.run_s < 12 * HOUR
     assert len(stages) >= 4 and stages[-1].size.params > 5e8 and all(stage.seeds >= 2 for stage in stages)

@@ -82,7 +82,7 @@ def test_the_ladder():
 
 def test_the_other_placements():
     rungs = {rung.config.model.placement: rung for rung in rungs_in("others.csv")}
-    assert rungs.keys() == set(FULL_NAMES) - {"peri", "pre", "post"}
+    assert rungs.keys() == set(FULL_NAMES) - {"peri", "pre", "post", "gated_residual", "averaged_sandwich"}
     assert not rungs.pop("plain").has_learned
     for name, rung in rungs.items():
         assert rung.beats_bigram and rung.seeds == 2

@@ -124,6 +124,44 @@ def test_documents_on_a_variable_length_kernel_equal_a_mask(runs, documents, ker
     np.testing.assert_allclose(column(flash, "loss"), column(on_gpus(runs, *documents), "loss"), atol=2e-2)
 
 
+WINDOWS = ["model.sliding_window=4", "model.global_every=2", "model.local_rope_theta=50"]
+
+
+@pytest.mark.parametrize("compiled", ["false", "true"])
+def test_a_window_runs_on_a_flash_kernel(runs, compiled):
+    run = on_gpus(runs, *WINDOWS, "train.precision=bf16", f"train.compile={compiled}", "train.flash_attn=false")
+    assert run.summary()["attention_kernel"] in ("flash_varlen+flash_cudnn", "flash_cuda+flash_varlen")
+    assert_near_the_cpu(run, 2e-2)
+
+
+@pytest.mark.parametrize("kernel", ["math", "flash_attn"])
+def test_a_soft_cap_names_its_kernel(runs, kernel):
+    if kernel == "flash_attn" and not importlib.util.find_spec("flash_attn"):
+        pytest.skip("needs flash-attn")
+    choice = f"train.flash_attn={kernel == 'flash_attn'}".lower()
+    run = on_gpus(runs, *WINDOWS, *BF16_COMPILED, "model.attention_softcap=0.5", choice, "train.zero_stage=1")
+    assert run.summary()["attention_kernel"] == kernel
+    assert_near_the_cpu(run, 2e-2)
+
+
+def note_memory():
+    trainer.BEFORE_STEP.append(lambda state, _: setattr(state, "allocated", torch.cuda.memory_allocated()))
+    trainer.AFTER_STEP.append(lambda state, row: row.update(allocated=state.allocated))
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_phases_and_tasks_with_a_window_in_documents(runs, documents, tmp_path, stage):
+    (tmp_path / "task.jsonl").write_text('{"sentence_good": "cat 12", "sentence_bad": "c1t a2"}\n')
+    phases = "train.phases=[{from_step: 3, model.rope_theta: 50}, {from_step: 5, model.seq_len: 32}]"
+    settings = [*WINDOWS, *documents, phases, "train.steps=6", f"train.tasks.a={tmp_path / 'task.jsonl'}"]
+    run = on_gpus(runs, *settings, *BF16_COMPILED, f"train.zero_stage={stage}", patch=note_memory)
+    exact = on_gpus(runs, *settings, "train.tf32=false")
+    for key in ("loss", "task_a_bits_per_byte"):
+        np.testing.assert_allclose(column(run, key), column(exact, key), rtol=1e-2)
+    allocated = column(run, "allocated")
+    assert allocated[5] - allocated[1] < 2 * run.summary()["params"]  # no phase keeps the weights of the one before
+
+
 def test_a_mask_never_goes_to_cudnn(runs, documents):
     run = on_gpus(runs, *documents, *BF16_COMPILED, "model.attention_dropout=0.1")
     assert run.summary()["attention_kernel"] == "efficient"

@@ -6,7 +6,7 @@ import torch
 
 import normlab
 from normlab.cli import main
-from normlab.configs.schema import ModelConfig
+from normlab.configs.model_schema import ModelConfig
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
 from tests.support import column
@@ -27,7 +27,7 @@ def measures(run):
     by_step = {key: np.array(column(run, key)) for key in ("loss", "grad_norm")}
     by_layer = ("layer_grad_norm", "layer_residual_rms", "layer_mlp_branch_ratio", "layer_token_similarity")
     by_layer += ("layer_grad_rms_over_eps",) if run.config().optim.name == "adamw" else ()
-    by_step |= {key: np.array(column(run, key))[:, -1] for key in by_layer}
+    by_step |= {key: np.array(column(run, key))[:, -1] for key in by_layer if column(run, key)}
     losses = by_step.pop("loss")
     by_step["layer_token_similarity"] += 1  # a ratio of cosines near 0 would be noise
     found = {(key, step): values[step] for key, values in by_step.items() for step in (0, -1)}
@@ -49,6 +49,8 @@ def misses(found, expected):
         ["model.placement=post", "model.init=normal"],
         ["model.placement=sandwich", "model.init=xavier"],
         ["model.placement=peri", "optim.name=muon"],
+        ["model.placement=gated_residual"],
+        ["model.placement=averaged_sandwich", "model.norm=gated"],
     ],
     ids=" ".join,
 )

@@ -49,7 +49,7 @@ def test_a_branch_keeps_only_the_cuts_from_before_it():
 def test_replaced_batches_are_unseen_and_the_others_stay(tiny):
     schedule = RunSchedule(load_config(tiny, ["train.skip_steps=[[3,5],[5,6]]"]))
     batches = Batches(open_corpus(schedule.config.data), 16, 8, 0)
-    batches._window = lambda source, number: np.array([number])
+    batches._window = lambda source, number, part: np.array([number])
     read = [batches.rows_from(schedule.sequences(step - 1), 0, 1, schedule.first_spare(step)) for step in range(1, 11)]
     assert [step for step, rows in enumerate(read, 1) if rows.max() >= 80] == [3, 4, 5, 6]
     assert len(np.unique(read)) == 80 and read[9].max() == 79

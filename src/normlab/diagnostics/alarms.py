@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.ndimage import median_filter
 
-from normlab.configs.schema import MAX_COUNT, RunConfig
+from normlab.configs.fields import MAX_COUNT
+from normlab.configs.schema import RunConfig
 from normlab.diagnostics.rises import MIN_RISE, PEAK_SIGMAS, median_error, noise
 from normlab.diagnostics.verdict import MIN_STALL_STEPS, judge_curve
 from normlab.runs.curve import Curve

@@ -46,6 +46,7 @@ class RunStatus:
     alive: bool = False
     step: int = 0
     steps: int | None = None  # that are planned
+    phase: int | None = None
     loss: float | None = None
     trend: str | None = None  # falling, flat or rising
     loss_change: float | None = None  # between the halves of the last `trend_steps`
@@ -127,7 +128,8 @@ def _age(path: Path) -> float:
 
 def _add_last_steps(status: RunStatus, rows: list[MetricsRow], summary: Json) -> None:
     last = rows[-1]
-    recent = rows[-RECENT_STEPS:]
+    recent = [row for row in rows[-RECENT_STEPS:] if row.phase == last.phase]
+    status.phase = last.phase
     status.loss = last["loss"]
     status.lr = last.get("lr")
     status.grad_norm = last.get("grad_norm")
@@ -142,6 +144,8 @@ def _add_last_steps(status: RunStatus, rows: list[MetricsRow], summary: Json) ->
         status.tokens_per_s = (last["tokens"] - rows[-2]["tokens"]) / (last["step"] - rows[-2]["step"]) / step_s
     else:
         status.tokens_per_s = summary.get("tokens_per_s")
+    if last.phase and last.tokens and status.tokens_per_s:  # a later phase's steps may be larger
+        status.seconds_left = (summary["planned_tokens"] - last.tokens) / status.tokens_per_s
     if status.tokens_per_s and summary.get("peak_flops"):
         status.mfu = status.tokens_per_s * summary["flops_per_token"] / summary["peak_flops"]
 
@@ -189,7 +193,7 @@ def _most_grown(norms: list[float | None], calm: list[float | None]) -> int:
 
 def describe(run: RunStatus) -> str:
     state = _WORDS.get(run.status, run.status) + (f", {run.verdict}" if run.verdict else "")
-    lines = {"step": _progress(run)}
+    lines = {"step": _progress(run) + (f", in phase {run.phase}" if run.phase else "")}
     if run.last_step_age_s is not None:
         lines["step"] += f", {_duration(run.last_step_age_s)} ago"
         trend = f", {run.trend} ({run.loss_change:+.3f} in {run.trend_steps} steps)" if run.trend else ""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError, safe_open
 
 from normlab.configs.loading import validate
-from normlab.configs.schema import ModelConfig
+from normlab.configs.model_schema import ModelConfig
 from normlab.data import conventions
 from normlab.data.conventions import Conventions, as_list, read_settings
 from normlab.data.files import HUB_PREFIX, SourceFile
@@ -115,8 +115,8 @@ class HubFolder:
                 raise InputError(f"{self.path / EMBEDDINGS_FILE} is missing. Copy it too, or export the run again.")
             with safe_open(self.path / EMBEDDINGS_FILE, "pt") as file:
                 return file.get_tensor(name)
-        own_scale = config.embed_scale if name in ("embed.weight", "positions.weight") else 1
-        return self.tensor(name) / (own_scale * folded_scale(config, name))
+        own_scale = config.embed_scale / self.config.embed_scale if name in ("embed.weight", "positions.weight") else 1
+        return self.tensor(name) / (own_scale * folded_scale(config, self.config, name))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

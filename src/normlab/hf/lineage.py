@@ -1,4 +1,4 @@
-"""The phases of training that a run's weights had behind them when it started. Imports no torch."""
+"""The stages of training that a run's weights had behind them when it started. Imports no torch."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
@@ -15,7 +15,7 @@ from normlab.util.files import Json, read_json
 
 
 @dataclass(frozen=True)
-class Phase:
+class TrainingStage:
     """Steps under one config. What is not known is None."""
 
     until_step: int | None = None
@@ -23,26 +23,26 @@ class Phase:
     seed: int | None = None
     schedule: str | None = None
     warmup_steps: int | None = None
-    weights_only: bool = False  # the next phase took only the weights, and counts its steps from 1
+    weights_only: bool = False  # the next stage took only the weights, and counts its steps from 1
     source: str | None = None  # names a model of which nothing else is known
 
 
 def run_lineage(config: RunConfig) -> list[Json]:
-    """For the summary of a run that starts or resumes: oldest first, without its own phase."""
+    """For the summary of a run that starts or resumes: oldest first, without its own stage."""
     own = RunFolder(Path(config.out_dir).expanduser())
     if own.exists() and own.checkpoint_steps():
-        phases = lineage_of(own)
+        stages = lineage_of(own)
     elif config.train.start_from:
         parent, checkpoint = find_checkpoint(Path(config.train.start_from).expanduser(), checked=None)
-        phases = _until(parent, checkpoint.step)
+        stages = _until(parent, checkpoint.step)
     elif config.train.weights_from:
-        phases = _of_weights(config.train.weights_from, is_current=True)
+        stages = _of_weights(config.train.weights_from, is_current=True)
     else:
-        phases = []
-    return [asdict(phase) for phase in phases]
+        stages = []
+    return [asdict(stage) for stage in stages]
 
 
-def lineage_of(folder: RunFolder, descendants: tuple[Path, ...] = ()) -> list[Phase]:
+def lineage_of(folder: RunFolder, descendants: tuple[Path, ...] = ()) -> list[TrainingStage]:
     """From its summary. Where that has none, from its parents, as far as they still exist."""
     recorded = folder.summary().get("lineage")
     if recorded is not None:
@@ -58,12 +58,14 @@ def lineage_of(folder: RunFolder, descendants: tuple[Path, ...] = ()) -> list[Ph
     with suppress(InputError, OSError):
         if step and parent.path.resolve() not in seen and _shares_step(folder, parent, step):
             return _until(parent, step, seen)
-    return [Phase(until_step=step)]
+    return [TrainingStage(until_step=step)]
 
 
-def phases_of(metadata: Json) -> list[Phase]:
-    """All of a model's phases, from the facts that an export records."""
-    last = Phase(metadata["step"], metadata["lr"], metadata["seed"], metadata["schedule"], metadata["warmup_steps"])
+def stages_of(metadata: Json) -> list[TrainingStage]:
+    """All of a model's stages, from the facts that an export records."""
+    last = TrainingStage(
+        metadata["step"], metadata["lr"], metadata["seed"], metadata["schedule"], metadata["warmup_steps"]
+    )
     return [*_from_json(metadata.get("lineage", [])), last]
 
 
@@ -73,33 +75,33 @@ def run_of(path: Path) -> RunFolder:
     return RunFolder(path.resolve().parents[1] if is_checkpoint else path)
 
 
-def _from_json(phases: list[Json]) -> list[Phase]:
-    known = {field.name for field in fields(Phase)}
-    return [Phase(**{key: phase[key] for key in known & phase.keys()}) for phase in phases]
+def _from_json(stages: list[Json]) -> list[TrainingStage]:
+    known = {field.name for field in fields(TrainingStage)}
+    return [TrainingStage(**{key: stage[key] for key in known & stage.keys()}) for stage in stages]
 
 
-def _until(folder: RunFolder, step: int | None, descendants: tuple[Path, ...] = ()) -> list[Phase]:
+def _until(folder: RunFolder, step: int | None, descendants: tuple[Path, ...] = ()) -> list[TrainingStage]:
     config = folder.config()
-    own = Phase(step, config.optim.lr, config.train.seed, config.schedule.name, config.schedule.warmup_steps)
+    own = TrainingStage(step, config.optim.lr, config.train.seed, config.schedule.name, config.schedule.warmup_steps)
     return [*lineage_of(folder, descendants), own]
 
 
-def _of_weights(name: str, is_current: bool, descendants: tuple[Path, ...] = ()) -> list[Phase]:
+def _of_weights(name: str, is_current: bool, descendants: tuple[Path, ...] = ()) -> list[TrainingStage]:
     """`is_current`: the weights are being taken, so a run's newest checkpoint is the one."""
     path = Path(name).expanduser()
     parent = run_of(path)
     # A card is published, so a source is named without its path.
-    phases = [Phase(source=name.removeprefix(HUB_PREFIX) if is_hub_name(name) else path.name)]
+    stages = [TrainingStage(source=name.removeprefix(HUB_PREFIX) if is_hub_name(name) else path.name)]
     with suppress(InputError, OSError):
         if parent.exists() and parent.path.resolve() not in descendants:
             number = path.name.removeprefix("step-")
             step = int(number) if parent.path != path and number.isdecimal() else None
             if is_current:
                 step = find_checkpoint(path)[1].step
-            phases = _until(parent, step, descendants)
+            stages = _until(parent, step, descendants)
         elif metadata := read_json(path / EXPORT_FILE, EXPORT_VERSION)["run"]:
-            phases = phases_of(metadata)
-    return [*phases[:-1], replace(phases[-1], weights_only=True)]
+            stages = stages_of(metadata)
+    return [*stages[:-1], replace(stages[-1], weights_only=True)]
 
 
 def _first_start(folder: RunFolder) -> int | None:

@@ -15,7 +15,6 @@ from normlab.model.attention import Documents, Scope
 from normlab.model.decoder import Decoder
 from normlab.runs.fingerprint import stored_fingerprint
 from normlab.util.console import progress_bar
-from normlab.util.devices import pick_device
 from normlab.util.errors import InputError
 
 BATCH_TOKENS = 4096
@@ -51,9 +50,8 @@ class Score(TypedDict):
 
 
 @torch.no_grad()
-def score(source: Pretrained, chunks: Iterator[Chunk], seq_len: int) -> Score:
-    device = pick_device(0)
-    model = build_model(source).to(device)
+def score(source: Pretrained, model: Decoder, chunks: Iterator[Chunk], seq_len: int) -> Score:
+    device = model.embed.weight.device
     tokenizer = source.tokenizer
     end_id = -1 if tokenizer.end_id is None else tokenizer.end_id
     tokens = 0

@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from normlab.configs import plugins
 from normlab.configs.loading import merge, validate
+from normlab.configs.model_schema import FREE_OF_THE_WEIGHTS, ROPE_KEYS, ModelConfig
 from normlab.configs.registry import LOADED
-from normlab.configs.schema import FREE_OF_THE_WEIGHTS, ModelConfig, RunConfig
+from normlab.configs.schema import RunConfig
 from normlab.data.conventions import Conventions
 from normlab.data.files import HUB_PREFIX
 from normlab.data.tokenizer import INFO_FILE, JsonTokenizer, Tokenizer
@@ -44,6 +45,8 @@ class Pretrained:
     unused: Callable[[Iterable[str]], list[str]] | None = None  # what is stored besides these parameters
     plugins_path: Path | None = None  # the folder with the copies of its plug-ins
     is_folded: bool = False  # an export whose weights took up a norm or a scale, and that cannot undo it
+
+    model_type: str | None = None  # of the Hugging Face model that it is, or was trained on from
 
     def refuse_if_folded(self, way_out: str = "") -> None:
         """Its logits are the trained model's, but its residual stream and its gradients are not."""
@@ -79,8 +82,14 @@ class Pretrained:
             )
 
     def weight(self, name: str, shape: tuple[int, ...]) -> "Tensor":
-        """Rows past the context that is used, or past the tokenizer's last entry, are left out."""
+        """Rows past the context that is used, or past the tokenizer's last entry, are left out.
+
+        A special token without a row, such as Gemma 3's for images, gets the mean of the others.
+        """
         tensor = self.tensor(name).float()
+        if name in ("embed.weight", "head.weight") and len(tensor) < shape[0] == self.tokenizer.vocab_size:
+            tensor = tensor[[*range(len(tensor)), *[0] * (shape[0] - len(tensor))]]
+            tensor[self.vocab_size :] = tensor[: self.vocab_size].mean(0)
         if name in ("positions.weight", "embed.weight", "head.weight"):
             tensor = tensor[: shape[0]]
         if tensor.shape != shape:
@@ -100,7 +109,8 @@ def find_pretrained(name: str | Path) -> Pretrained:
 
 def _of_hub_folder(hub: HubFolder, name: str) -> Pretrained:
     vocab_size = hub.settings.get("vocab_size", 0)
-    if hub.tokenizer.vocab_size > vocab_size:
+    without_rows = range(vocab_size, hub.tokenizer.vocab_size)
+    if hub.tokenizer.end_id in without_rows or not all(map(hub.tokenizer.is_special, without_rows)):
         raise InputError(f"The tokenizer of {name} has more entries than its model. Give it its own tokenizer.")
     return Pretrained(
         config=hub.unfolded_config or hub.config,
@@ -115,6 +125,7 @@ def _of_hub_folder(hub: HubFolder, name: str) -> Pretrained:
         unused=hub.unused,
         plugins_path=hub.path / plugins.FOLDER,
         is_folded=hub.stays_folded,
+        model_type=hub.export.get("model_type") if hub.export else hub.settings.get("model_type"),
     )
 
 
@@ -125,7 +136,7 @@ def _of_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Pretrained:
     if isinstance(tokenizer, JsonTokenizer):  # always the user's own, so its special tokens are tokens in a prompt
         tokenizer = tokenizer.with_conventions(conventions)
     return Pretrained(
-        config=config.model,
+        config=config.at_step(checkpoint.step).model,
         vocab_size=tokenizer.vocab_size,
         tokenizer=tokenizer,
         tokenizer_path=folder.tokenizer_path,
@@ -137,7 +148,35 @@ def _of_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Pretrained:
         checkpoint_index=checkpoint.index,
         unused=lambda names: list(set(checkpoint.weight_names) - set(names)),
         plugins_path=folder.path / plugins.FOLDER,
+        model_type=folder.summary().model_type,
     )
+
+
+def averaged(source: Pretrained, count: int) -> Pretrained:
+    """The mean of a checkpoint's weights and those of the checkpoints before it, `count` in all."""
+    if not source.checkpoint_index:
+        raise InputError(f"{source.name} has no checkpoints to average. Give a run.")
+    folder, last = find_checkpoint(Path(source.name), checked=None)
+    steps = [step for step in folder.checkpoint_steps() if step <= last.step][-count:]
+    if len(steps) < count:
+        raise InputError(
+            f"{folder.path} has {len(steps)} checkpoint(s) up to step {last.step:,}. Lower --average, or train with "
+            f"checkpoint.keep={count}."
+        )
+    config = folder.config()
+    if any(getattr(config.at_step(steps[0]).model, key) != getattr(source.config, key) for key in ROPE_KEYS):
+        raise InputError(f"The checkpoint of step {steps[0]:,} is from a phase with other RoPE. Lower --average.")
+    checkpoints = [find_checkpoint(folder.checkpoint_path(step))[1] for step in steps]
+
+    def mean(name: str) -> "Tensor":
+        total = _stored_tensor(checkpoints[0], name).double()
+        for checkpoint in checkpoints[1:]:
+            total += _stored_tensor(checkpoint, name)
+        return (total / count).float()
+
+    log.info(f"Averaging the checkpoints of steps {', '.join(f'{step:,}' for step in steps)}.")
+    metadata = source.metadata | {"val_loss": None, "averaged_steps": steps}  # nothing has scored the mean
+    return replace(source, tensor=mean, metadata=metadata, checkpoint_index=None)
 
 
 def _stored_tensor(checkpoint: Checkpoint, name: str) -> "Tensor":
@@ -158,7 +197,7 @@ def _metadata(folder: RunFolder, config: RunConfig, checkpoint: Checkpoint) -> J
         },
         "placement": config.model.placement,
         "step": checkpoint.step,
-        "tokens": row.get("tokens") or checkpoint.step * config.batch_tokens,
+        "tokens": row.get("tokens") or config.tokens_until(checkpoint.step),
         "val_loss": row.get("val_loss"),
         "optimizer": config.optim.name,
         "lr": config.optim.lr,
@@ -191,7 +230,7 @@ def with_pretrained_shape(config: RunConfig) -> RunConfig:
         model = source.config
         tokenizer_path = source.tokenizer_path
         plugins_path = source.plugins_path
-        if padding := source.vocab_size - source.tokenizer.vocab_size:
+        if (padding := source.vocab_size - source.tokenizer.vocab_size) > 0:
             log.warning(f"{source.name} has {padding} rows past its tokenizer's last entry. The run leaves them out.")
     if not LOADED.keys() >= set(model.plugin_digests):
         raise InputError(
@@ -207,9 +246,7 @@ def with_pretrained_shape(config: RunConfig) -> RunConfig:
             f"The model is that of {config.train.weights_from}, whose model.{key} is {fixed[key]}, not {asked[key]}. "
             f"Leave out model.{', model.'.join(overruled)}."
         )
-    if model.position != "rope" and (
-        idle := [key for key in asked if key.startswith("rope_") and asked[key] != fixed[key]]
-    ):
+    if model.position != "rope" and (idle := [key for key in asked if key in ROPE_KEYS and asked[key] != fixed[key]]):
         raise InputError(f"{config.train.weights_from} has learned positions. Leave out model.{idle[0]}.")
     if asked.get("seq_len", 0) > model.seq_len and model.position == "learned":
         raise InputError(f"{config.train.weights_from} has learned {model.seq_len} positions. Lower model.seq_len.")

@@ -8,13 +8,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from normlab.configs.schema import ModelConfig
+from normlab.configs.model_schema import ModelConfig, RopeScaling
 from normlab.util.files import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-ACTIVATION_NAMES = {"swiglu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "relu2": "relu2"}
+ACTIVATION_NAMES = {
+    "swiglu": "silu",
+    "geglu": "gelu_pytorch_tanh",
+    "gelu": "gelu",
+    "gelu_tanh": "gelu_new",
+    "relu": "relu",
+    "relu2": "relu2",
+}
 _QKV = ("query", "key", "value")
 
 _READS_THE_STREAM = ("query", "key", "value", "gate", "up", "head")
@@ -59,9 +66,11 @@ class StockClass:
     adjust: Callable[[Stored, str, ModelConfig], Stored] = lambda stored, *_: stored
     forced: Settings = field(default_factory=dict)  # settings that folding can bring about
     has_only_some_biases: bool = False  # its norms always have one, and its linear layers need not
+    assumed: dict[str, tuple] = field(default_factory=dict)  # what vLLM or llama.cpp take, whatever its config says
 
-    def unmet(self, config: ModelConfig) -> list[str]:
-        return [key for key, allowed in self.needs.items() if getattr(config, key) not in allowed]
+    def unmet(self, config: ModelConfig, in_any_runtime: bool = True) -> list[str]:
+        needs = self.needs | self.assumed if in_any_runtime else self.needs
+        return [key for key, allowed in needs.items() if getattr(config, key) not in allowed]
 
     def stored(self, name: str, config: ModelConfig) -> Stored:
         path = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+)\.(weight|bias)", name.replace(".branch.", "."))
@@ -80,18 +89,21 @@ def _shape(config: ModelConfig) -> Settings:
     }
 
 
+def _rope(theta: float, scaling: RopeScaling | None) -> Settings:
+    kind = {"rope_type": scaling.rope_type, **scaling.model_dump(exclude_none=True)} if scaling else {}
+    return {"rope_type": "default", **kind, "rope_theta": theta}
+
+
 def _rotary(config: ModelConfig) -> Settings:
-    scaling = config.rope_scaling.model_dump() if config.rope_scaling else None
-    kind = {"rope_type": "llama3", **scaling} if scaling else {"rope_type": "default"}
     return _shape(config) | {
         "intermediate_size": config.mlp_width,
         "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_dim,
+        "head_dim": config.head_size,
         "hidden_act": "silu",
         "rms_norm_eps": config.norm_eps,
-        "rope_parameters": {**kind, "rope_theta": config.rope_theta},
+        "rope_parameters": _rope(config.rope_theta, config.rope_scaling),
         "rope_theta": config.rope_theta,  # where transformers 4, and the runtimes that follow it, look
-        **({"rope_scaling": {**kind, "rope_theta": config.rope_theta}} if scaling else {}),
+        **({"rope_scaling": _rope(config.rope_theta, config.rope_scaling)} if config.rope_scaling else {}),
     }
 
 
@@ -99,8 +111,40 @@ def _llama(config: ModelConfig) -> Settings:
     return _rotary(config) | {"attention_bias": config.bias, "mlp_bias": config.bias}
 
 
-def _all_layers_global(config: ModelConfig) -> Settings:
-    return _rotary(config) | {"layer_types": ["full_attention"] * config.n_layer, "sliding_window": None}
+def _mistral(config: ModelConfig) -> Settings:
+    return _rotary(config) | {"sliding_window": config.sliding_window}
+
+
+def _with_layer_types(config: ModelConfig) -> Settings:
+    kinds = ["sliding_attention" if window else "full_attention" for window in config.windows]
+    return _mistral(config) | {"layer_types": kinds}
+
+
+def _qwen3(config: ModelConfig) -> Settings:
+    return _with_layer_types(config) | {"use_sliding_window": bool(config.sliding_window)}
+
+
+def _gemma2(config: ModelConfig) -> Settings:
+    settings = _with_layer_types(config)
+    del settings["hidden_act"]
+    return settings | {
+        "hidden_activation": ACTIVATION_NAMES[config.mlp],
+        "sliding_window": config.sliding_window or config.seq_len,  # it must have one
+        "query_pre_attn_scalar": round(config.head_size / config.query_scale**2),
+        "attn_logit_softcapping": config.attention_softcap,
+        "final_logit_softcapping": config.logit_softcap,
+    }
+
+
+def _gemma3(config: ModelConfig) -> Settings:
+    settings = _gemma2(config)
+    full = settings["rope_parameters"]
+    local = _rope(config.local_rope_theta, None) if config.local_rope_theta else full
+    return settings | {
+        "rope_parameters": {"full_attention": full, "sliding_attention": local},
+        "rope_local_base_freq": local["rope_theta"],
+        "sliding_window_pattern": (config.global_every or config.n_layer + 1) if config.sliding_window else 1,
+    }
 
 
 def _fully_rotary(config: ModelConfig) -> Settings:
@@ -146,14 +190,14 @@ def _gpt2(config: ModelConfig) -> Settings:
 
 def _as_gemma_stores(stored: Stored, module: str, config: ModelConfig) -> Stored:
     if module == "embed":
-        return stored._replace(scale=config.d_model**-0.5)
+        return stored._replace(scale=config.embed_scale / config.d_model**0.5)
     return stored._replace(shift=-1.0) if module.endswith("norm") else stored
 
 
 def _as_glm4_stores(stored: Stored, module: str, config: ModelConfig) -> Stored:
     if module in ("gate", "up"):
         return stored._replace(first_row=0 if module == "gate" else config.mlp_width, rows=config.mlp_width)
-    return stored._replace(interleaved_head_dim=config.head_dim) if module in ("query", "key") else stored
+    return stored._replace(interleaved_head_dim=config.head_size) if module in ("query", "key") else stored
 
 
 def _as_opt_stores(stored: Stored, module: str, _: ModelConfig) -> Stored:
@@ -215,42 +259,79 @@ _GPT2_NAMES = {
     "head": "lm_head",
 }
 
-_PLAIN: dict[str, tuple] = {"qk_norm": ("none",), "embed_norm": (None,), "logit_softcap": (None,)}
-_MODERN = _PLAIN | {"norm": ("rmsnorm",), "position": ("rope",), "mlp": ("swiglu",)}
-_UNBIASED = _MODERN | {"bias": (False,), "rope_scaling": (None,)}
-_CLASSIC = _PLAIN | {"norm": ("layernorm",), "position": ("learned",)}
+
+def _unset(*keys: str) -> dict[str, tuple]:
+    return dict.fromkeys(keys, (None,))
+
+
+_BASIC = _unset("embed_norm", "local_rope_theta") | {"qk_norm": ("none",)}
+_UNCAPPED = _BASIC | _unset("logit_softcap", "attention_softcap")
+_ROTARY: dict[str, tuple] = {"norm": ("rmsnorm",), "position": ("rope",), "mlp": ("swiglu",), "bias": (False,)}
+_MODERN = _UNCAPPED | _ROTARY | _unset("sliding_window", "rope_scaling")
+_CLASSIC = _UNCAPPED | _unset("sliding_window", "head_dim") | {"norm": ("layernorm",), "position": ("learned",)}
+_GEMMA = _unset("embed_norm") | _ROTARY | {"placement": ("sandwich",), "mlp": ("geglu",)}
 
 # The first that fits is used.
 STOCK_CLASSES = (
-    StockClass("LlamaForCausalLM", "llama", _MODERN | {"placement": ("pre",)}, _LLAMA_NAMES, _llama),
+    StockClass(
+        "LlamaForCausalLM",
+        "llama",
+        _UNCAPPED | _ROTARY | _unset("sliding_window") | {"placement": ("pre",), "bias": (False, True)},
+        _LLAMA_NAMES,
+        _llama,
+    ),
+    StockClass(
+        "MistralForCausalLM",
+        "mistral",
+        _UNCAPPED | _ROTARY | _unset("global_every") | {"placement": ("pre",)},
+        _LLAMA_NAMES,
+        _mistral,
+    ),
     StockClass(
         "Qwen3ForCausalLM",
         "qwen3",
-        _UNBIASED | {"placement": ("pre",), "qk_norm": ("head",)},
+        _UNCAPPED | _ROTARY | {"placement": ("pre",), "qk_norm": ("head",)},
         _LLAMA_NAMES,
-        _all_layers_global,
+        _qwen3,
+        assumed=_unset("sliding_window", "rope_scaling"),
     ),
     StockClass(
-        "Glm4ForCausalLM", "glm4", _UNBIASED | {"placement": ("sandwich",)}, _GLM4_NAMES, _glm4, _as_glm4_stores
+        "Gemma2ForCausalLM",
+        "gemma2",
+        _GEMMA | _BASIC,
+        _OUTPUT_NORM_NAMES,
+        _gemma2,
+        _as_gemma_stores,
+        assumed={"tie_embeddings": (True,)},
     ),
+    StockClass(
+        "Gemma3ForCausalLM",
+        "gemma3_text",
+        _GEMMA | _unset("attention_softcap") | {"qk_norm": ("head",)},
+        _OUTPUT_NORM_NAMES,
+        _gemma3,
+        _as_gemma_stores,
+        assumed={"tie_embeddings": (True,)},
+    ),
+    StockClass("Glm4ForCausalLM", "glm4", _MODERN | {"placement": ("sandwich",)}, _GLM4_NAMES, _glm4, _as_glm4_stores),
     StockClass(
         "Olmo2ForCausalLM",
         "olmo2",
-        _UNBIASED | {"placement": ("output",), "qk_norm": ("full",)},
+        _MODERN | _unset("head_dim") | {"placement": ("output",), "qk_norm": ("full",)},
         _OUTPUT_NORM_NAMES,
         _rotary,
     ),
     StockClass(
         "Exaone4ForCausalLM",
         "exaone4",
-        _UNBIASED | {"placement": ("output",), "qk_norm": ("head",)},
+        _MODERN | {"placement": ("output",), "qk_norm": ("head",)},
         _OUTPUT_NORM_NAMES,
-        _all_layers_global,
+        _with_layer_types,
     ),
     StockClass(
         "StableLmForCausalLM",
         "stablelm",
-        _UNBIASED | {"placement": ("pre",), "norm": ("layernorm",)},
+        _MODERN | _unset("head_dim") | {"placement": ("pre",), "norm": ("layernorm",)},
         _LLAMA_NAMES,
         _stablelm,
         has_only_some_biases=True,
@@ -275,12 +356,7 @@ STOCK_CLASSES = (
         {"n_kv_head": None},
     ),
 )
-# Read, but never written: vLLM and llama.cpp take a Gemma to have GELU and a tied head, whatever its config says.
-_GEMMAS = (
-    StockClass("Gemma2ForCausalLM", "gemma2", {}, _OUTPUT_NORM_NAMES, _rotary, _as_gemma_stores),
-    StockClass("Gemma3ForCausalLM", "gemma3_text", {}, _OUTPUT_NORM_NAMES, _rotary, _as_gemma_stores),
-)
-BY_MODEL_TYPE = {stock.model_type: stock for stock in (*STOCK_CLASSES, *_GEMMAS)}
+BY_MODEL_TYPE = {stock.model_type: stock for stock in STOCK_CLASSES}
 
 
 def skip_scale(config: ModelConfig) -> float:
@@ -293,10 +369,10 @@ def has_something_to_fold(config: ModelConfig) -> bool:
     return config.has_embed_norm or any(scale != 1 for scale in scales)
 
 
-def folded_scale(config: ModelConfig, name: str) -> float:
-    """What the parameter is multiplied by. The embeddings' own scale and norm come before that."""
+def folded_scale(config: ModelConfig, plain: ModelConfig, name: str) -> float:
+    """What the parameter is multiplied by, in the `plain` model, after the embeddings' own scale and norm."""
     *path, module, kind = name.split(".")
-    return _placement_scale(config, int(path[1]) if path else 0, module, kind) * _width_scale(config, module)
+    return _placement_scale(config, int(path[1]) if path else 0, module, kind) * _width_scale(config, plain, module)
 
 
 def _placement_scale(config: ModelConfig, block: int, module: str, kind: str) -> float:
@@ -308,11 +384,11 @@ def _placement_scale(config: ModelConfig, block: int, module: str, kind: str) ->
     return 1 / skip_scale(config) if module in _READS_THE_STREAM and kind == "weight" else 1.0
 
 
-def _width_scale(config: ModelConfig, module: str) -> float:
+def _width_scale(config: ModelConfig, plain: ModelConfig, module: str) -> float:
     """Each scale of muP or of a proxy goes into the last tensor before it."""
     branch_ends = ("output_norm",) if "output" in config.block_layouts[0].mlp else ("out", "down")
     if module in branch_ends:
         return 1 / config.depth_ratio
     if module == ("query" if config.qk_norm == "none" else "query_norm"):
-        return config.query_scale
+        return config.query_scale / plain.query_scale
     return config.logit_scale if module == "head" else 1.0

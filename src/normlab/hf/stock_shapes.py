@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from normlab.configs.schema import ModelConfig
+from normlab.configs.model_schema import ModelConfig
 from normlab.hf.stock_classes import ACTIVATION_NAMES
 from normlab.util.errors import InputError
 from normlab.util.files import Settings
@@ -21,6 +21,10 @@ class ForeignShape(NamedTuple):
 def foreign_shape(settings: Settings, where: object) -> Settings:
     """A model config from a config.json. An option that would change the logits is refused, never passed over."""
     kind = settings.get("model_type")
+    if kind == "gemma3":
+        raise UnsupportedModel(
+            f"{where} also has a vision model. Save its language model as a Gemma3ForCausalLM, with its tokenizer."
+        )
     if kind not in _READERS:
         raise UnsupportedModel(f"{where} is a model of type {kind}. Give one of {', '.join(_READERS)}.")
     try:
@@ -38,7 +42,9 @@ def foreign_shape(settings: Settings, where: object) -> Settings:
 
 
 def _gpt2_shape(settings: Settings) -> ForeignShape:
-    mlps = {name: mlp for mlp, name in ACTIVATION_NAMES.items() if mlp != "swiglu"} | {"gelu_pytorch_tanh": "gelu_tanh"}
+    mlps = {name: mlp for mlp, name in ACTIVATION_NAMES.items() if not mlp.endswith("glu")} | {
+        "gelu_pytorch_tanh": "gelu_tanh"
+    }
     mlp = mlps.get(settings.get("activation_function", "gelu_new"))
     shape = {
         "norm": "layernorm",
@@ -102,26 +108,33 @@ def _rotary_shape(settings: Settings, norm_eps: float, **own: object) -> Foreign
         "n_head": heads,
         "n_kv_head": settings.get("num_key_value_heads"),
         "d_model": width,
+        "head_dim": None if settings.get("head_dim") == width // heads else settings.get("head_dim"),
         "d_ff": settings["intermediate_size"],
         "seq_len": settings.get("max_position_embeddings", 2048),
         "norm_eps": settings.get("rms_norm_eps", norm_eps),
         "rope_theta": theta,
-        "rope_scaling": rope if rope_type == "llama3" else None,
+        "rope_scaling": rope if rope_type in ("linear", "llama3") else None,
         "tie_embeddings": settings.get("tie_word_embeddings", False),
     }
     unsupported = {
         "hidden_act": settings.get("hidden_act", "silu") != "silu",
-        "rope_type": rope_type not in ("default", "llama3"),
+        "rope_type": rope_type not in ("default", "linear", "llama3"),
         "partial_rotary_factor": turned != 1,
-        "head_dim": settings.get("head_dim") not in (None, width // heads),
         "attention_bias": settings.get("attention_bias") and not own.get("bias"),
     }
     return ForeignShape(shape | own, unsupported)
 
 
-def _windowed(settings: Settings) -> Settings:
-    """For the classes in which a layer may see only the latest tokens."""
-    return {"layer_types": set(settings["layer_types"]) != {"full_attention"}}
+def _with_windows(found: ForeignShape, settings: Settings, slides: Callable[[int], bool]) -> ForeignShape:
+    """`slides` says whether the block with an index has the window, for a config without `layer_types`."""
+    by_default = ["sliding_attention" if slides(index) else "full_attention" for index in range(found.shape["n_layer"])]
+    is_global = [kind == "full_attention" for kind in settings.get("layer_types") or by_default]
+    if all(is_global) or not settings["sliding_window"]:
+        return found
+    every = is_global.index(True) + 1 if any(is_global) else None
+    is_regular = is_global == [bool(every and number % every == 0) for number in range(1, len(is_global) + 1)]
+    shape = found.shape | {"sliding_window": settings["sliding_window"], "global_every": every}
+    return ForeignShape(shape, found.unsupported | {"layer_types": not is_regular})
 
 
 def _llama_shape(settings: Settings) -> ForeignShape:
@@ -129,29 +142,54 @@ def _llama_shape(settings: Settings) -> ForeignShape:
     return ForeignShape(shape, unsupported | {"mlp_bias": settings.get("mlp_bias", False) != shape["bias"]})
 
 
+def _mistral_shape(settings: Settings) -> ForeignShape:
+    settings = {"num_key_value_heads": 8, "sliding_window": 4096} | settings
+    return _with_windows(_rotary_shape(settings, 1e-6), settings, lambda _: True)
+
+
 def _qwen3_shape(settings: Settings) -> ForeignShape:
-    shape, unsupported = _rotary_shape(settings, 1e-6, qk_norm="head")
-    return ForeignShape(shape, unsupported | _windowed(settings) | {"head_dim": _has_other_heads(settings)})
+    settings = {"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28} | settings
+    found = _rotary_shape(settings, 1e-6, qk_norm="head")
+    if not settings.get("use_sliding_window"):
+        return found
+    return _with_windows(found, settings, lambda index: index >= settings["max_window_layers"])
+
+
+def _gemma_shape(settings: Settings, global_every: int, **own: object) -> ForeignShape:
+    """What Gemma 2 and 3 share. Their published configs leave out keys that are at the class's defaults."""
+    defaults = {"head_dim": 256, "query_pre_attn_scalar": 256, "num_key_value_heads": 4, "sliding_window": 4096}
+    settings = defaults | {"tie_word_embeddings": True} | settings | {"hidden_act": "silu"}  # which it does not read
+    mlp = {"gelu_pytorch_tanh": "geglu", "silu": "swiglu"}.get(settings.get("hidden_activation", "gelu_pytorch_tanh"))
+    scalar = settings["query_pre_attn_scalar"]
+    own |= {"attention_scale": None if scalar == settings["head_dim"] else scalar**-0.5}
+    shape, unsupported = _rotary_shape(settings, 1e-6, placement="sandwich", mlp=mlp, scale_embeddings=True, **own)
+    unsupported["hidden_activation"] = mlp is None
+    unsupported["use_bidirectional_attention"] = settings.get("use_bidirectional_attention")
+    return _with_windows(ForeignShape(shape, unsupported), settings, lambda index: (index + 1) % global_every > 0)
 
 
 def _gemma2_shape(settings: Settings) -> ForeignShape:
-    softcap = settings["final_logit_softcapping"]
-    shape, unsupported = _rotary_shape(settings, 1e-6, placement="sandwich", logit_softcap=softcap)
-    unsupported |= _windowed(settings) | {
-        "hidden_activation": settings["hidden_activation"] != "silu",
-        "head_dim": _has_other_heads(settings),
-        "query_pre_attn_scalar": settings["query_pre_attn_scalar"] != settings["head_dim"],
-        "attn_logit_softcapping": settings["attn_logit_softcapping"],
-        "tie_word_embeddings": settings.get("tie_word_embeddings", True),  # it scales the embeddings, and not the head
-        "use_bidirectional_attention": settings.get("use_bidirectional_attention"),
-    }
-    return ForeignShape(shape, unsupported)
+    attention_softcap = settings.get("attn_logit_softcapping", 50.0)
+    logit_softcap = settings.get("final_logit_softcapping", 30.0)
+    return _gemma_shape(settings, 2, attention_softcap=attention_softcap, logit_softcap=logit_softcap)
 
 
 def _gemma3_shape(settings: Settings) -> ForeignShape:
-    rope = settings["rope_parameters"]["full_attention"]
-    shape, unsupported = _gemma2_shape(settings | {"rope_parameters": rope})
-    return ForeignShape(shape | {"qk_norm": "head"}, unsupported)
+    """transformers reads its attn_logit_softcapping, and does not apply it."""
+    ropes = settings.get("rope_parameters") or {}
+    full = {"rope_theta": settings.get("rope_theta", 1e6), **(ropes.get("full_attention") or {})}
+    full |= settings.get("rope_scaling") or {}
+    local = {"rope_theta": settings.get("rope_local_base_freq", 1e4), **(ropes.get("sliding_attention") or {})}
+    shape, unsupported = _gemma_shape(
+        settings | {"rope_parameters": full, "rope_scaling": None},
+        settings.get("sliding_window_pattern", 6),
+        qk_norm="head",
+        logit_softcap=settings.get("final_logit_softcapping"),
+    )
+    if shape.get("sliding_window") and local != full:
+        shape["local_rope_theta"] = local["rope_theta"]
+        unsupported["rope_parameters"] = local.get("rope_type", "default") != "default"
+    return ForeignShape(shape, unsupported)
 
 
 def _glm4_shape(settings: Settings) -> ForeignShape:
@@ -166,19 +204,14 @@ def _olmo2_shape(settings: Settings) -> ForeignShape:
 def _exaone4_shape(settings: Settings) -> ForeignShape:
     shape, unsupported = _rotary_shape(settings, 1e-5, placement="output", qk_norm="head")
     # With a window, its global layers have no RoPE.
-    return ForeignShape(shape, unsupported | _windowed(settings) | {"sliding_window": settings["sliding_window"]})
+    return ForeignShape(shape, unsupported | {"sliding_window": settings["sliding_window"]})
 
 
 def _stablelm_shape(settings: Settings) -> ForeignShape:
     with_defaults = {"partial_rotary_factor": 0.25, "rms_norm_eps": settings.get("layer_norm_eps", 1e-5)} | settings
     shape, unsupported = _rotary_shape(with_defaults, 1e-5, norm="layernorm", bias=settings.get("use_qkv_bias", False))
-    return ForeignShape(
-        shape, unsupported | {key: settings.get(key) for key in ("qk_layernorm", "use_parallel_residual")}
-    )
-
-
-def _has_other_heads(settings: Settings) -> bool:
-    return settings["head_dim"] * settings["num_attention_heads"] != settings["hidden_size"]
+    unsupported |= {key: settings.get(key) for key in ("qk_layernorm", "use_parallel_residual")}
+    return ForeignShape(shape | {"head_dim": None}, unsupported)
 
 
 def _own_code_shape(settings: Settings) -> ForeignShape:
@@ -190,6 +223,7 @@ def _own_code_shape(settings: Settings) -> ForeignShape:
 _READERS: dict[str, Callable[[Settings], ForeignShape]] = {
     "gpt2": _gpt2_shape,
     "llama": _llama_shape,
+    "mistral": _mistral_shape,
     "qwen3": _qwen3_shape,
     "gemma2": _gemma2_shape,
     "gemma3_text": _gemma3_shape,

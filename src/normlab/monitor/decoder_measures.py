@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from normlab.model.attention import CausalSDPA
-from normlab.model.decoder import Block, Decoder, soft_capped
+from normlab.model.attention import CausalSDPA, soft_capped
+from normlab.model.decoder import Block, Decoder
 from normlab.model.roles import describe
 from normlab.model.scaling import scaling_of
 from normlab.monitor.measures import (
@@ -71,7 +71,7 @@ class DecoderActivations:
         yield block, lambda inputs, output: totals_of_streams(inputs[0], output)
         if self._sees_attention:
             for sdpa in self._sdpas[index]:
-                yield sdpa, partial(_attention, -first_row % self.row_stride, self.row_stride)
+                yield sdpa, partial(_attention, sdpa, -first_row % self.row_stride, self.row_stride)
         if not self._sees_sublayers:
             return
         for name in _SUBLAYERS:
@@ -121,7 +121,7 @@ def _output_mean_square(name: str, inputs: tuple[Any, ...], output: Tensor) -> d
     return {name: output.square().mean()}
 
 
-def _attention(first: int, stride: int, inputs: tuple[Any, ...], output: Tensor) -> dict[str, Tensor]:
+def _attention(sdpa: CausalSDPA, first: int, stride: int, inputs: tuple[Any, ...], output: Tensor) -> dict[str, Tensor]:
     q, k = (each[first::stride] for each in inputs[:2])
     rows, heads, time, _ = q.shape
     if not rows:
@@ -129,7 +129,8 @@ def _attention(first: int, stride: int, inputs: tuple[Any, ...], output: Tensor)
     documents = inputs[3].documents
     largest = torch.full((), -math.inf, device=q.device)
     entropy = torch.zeros((), device=q.device)
-    for logits in attention_logits(q, k, None if documents is None else documents.numbers[first::stride]):
+    numbers = None if documents is None else documents.numbers[first::stride]
+    for logits in attention_logits(q, k, numbers, sdpa.window, sdpa.softcap):
         largest = torch.maximum(largest, logits.amax())
         log_weights = logits.log_softmax(-1).clamp_(min=-80)  # exp is slow where it underflows
         entropy -= (log_weights.exp() * log_weights).sum()
@@ -137,7 +138,9 @@ def _attention(first: int, stride: int, inputs: tuple[Any, ...], output: Tensor)
     return {"attention_logit_max": largest, "entropy": entropy / (heads * time), "attention_rows": rows_seen}
 
 
-def attention_logits(q: Tensor, k: Tensor, documents: Tensor | None) -> Iterator[Tensor]:
+def attention_logits(
+    q: Tensor, k: Tensor, documents: Tensor | None, window: int | None, softcap: float | None = None
+) -> Iterator[Tensor]:
     """Flash kernels never show the logits, so they are computed again in fp32, a few queries at a time.
 
     Each part is (batch, heads, queries, keys so far), with -1e30 where a query does not see a key.
@@ -148,10 +151,11 @@ def attention_logits(q: Tensor, k: Tensor, documents: Tensor | None) -> Iterator
     queries = max(LOGITS_AT_ONCE[q.device.type] // (rows * heads * time), 1)
     for start in range(0, time, queries):
         end = min(start + queries, time)
-        unseen = torch.ones(end - start, end, dtype=torch.bool, device=q.device).triu(start + 1)
+        ones = torch.ones(end - start, end, dtype=torch.bool, device=q.device)
+        unseen = ones.triu(start + 1) | ones.tril(start - (window or time))
         if documents is not None:
             unseen = unseen | (documents[:, None, start:end, None] != documents[:, None, None, :end])
-        yield (q[:, :, start:end] @ k[:, :, :end].mT).masked_fill_(unseen, -1e30)
+        yield soft_capped(q[:, :, start:end] @ k[:, :, :end].mT, softcap).masked_fill_(unseen, -1e30)
 
 
 def probe(model: Decoder, micro_batches: Iterable[Tensor], loss_of: Callable[[Tensor], Tensor]) -> Json:

@@ -112,7 +112,13 @@ class Benchmark:
 
 
 def benchmark(config: RunConfig, parts: Sequence[str], seconds: float, scratch: Path) -> Benchmark:
-    endless: Json = {"train.steps": 10**9, "train.eval_every": 0, "checkpoint.every": 0, "train.max_minutes": None}
+    endless: Json = {
+        "train.steps": 10**9,
+        "train.phases": [],
+        "train.eval_every": 0,
+        "checkpoint.every": 0,
+        "train.max_minutes": None,
+    }
     quiet = {"monitor.first_steps": 1, "monitor.profile_steps": [], "train.prune": False, "train.start_from": None}
     if config.train.compile == "auto" and pick_device(0).type == "cpu" and not pays_on_a_cpu(config):
         endless["train.compile"] = False  # as in the run itself, which is not endless

@@ -1,10 +1,11 @@
 """A config's size, cost and memory on some hardware, as `normlab plan` gives them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import psutil
 import torch
 
+from normlab.configs.loading import with_changes
 from normlab.configs.schema import RunConfig
 from normlab.training.costs import DEFAULT_GPU, GPUS, Speed, assumed_link_gb_per_s, gpu_memory, gpu_named
 from normlab.training.footprint import Footprint
@@ -19,6 +20,7 @@ from normlab.training.layout import (
     traffic_bytes,
 )
 from normlab.util.console import Table, number
+from normlab.util.files import Json
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Plan:
     traffic_gb_per_step: float  # that a rank sends
     link_gb_per_s: float | None
     traffic_gpu_hours: float | None  # on top of `gpu_hours`, if none of it overlaps the computing
+    # With train.phases, each one's plan. The figures above are then sums, or those of the largest phase.
+    phases: list["PhasePlan"] = field(default_factory=list)
 
     def as_text(self) -> str:
         by_stage = ", ".join(f"{size:.3g} GB under ZeRO {stage}" for stage, size in self.memory_gb_by_stage.items())
@@ -81,7 +85,23 @@ class Plan:
             lines["It does not fit"] = (
                 "Use more GPUs, a shorter context, or deepspeed.zero_optimization.offload_optimizer"
             )
-        return "\n".join(f"{name:<17}{text}" for name, text in lines.items())
+        text = "\n".join(f"{name:<17}{text}" for name, text in lines.items())
+        return f"{text}\n\n{self._phases_table().as_text()}" if self.phases else text
+
+    def _phases_table(self) -> Table:
+        header = ["from step", "batch", "tokens", "ZeRO", "micro-batch", "GB a rank", "fits", "GPU-hours"]
+        rows = []
+        for phase in self.phases:
+            plan = phase.plan
+            counts = [f"{count:,}" for count in (plan.tokens, plan.zero_stage, plan.micro_batch_size)]
+            figures = [f"{plan.needed_gb:.3g}", "yes" if plan.fits_as_it_is else "no", number(plan.gpu_hours, ",.2f")]
+            rows.append([f"{phase.from_step:,}", f"{phase.batch_size:,} × {phase.seq_len:,}", *counts, *figures])
+        return Table(header, rows)
+
+    @property
+    def needed_gb(self) -> float:
+        """By a rank, in the layout that the run would take."""
+        return self.memory_gb_by_stage[str(self.zero_stage)]
 
     def _traffic(self) -> str:
         when = "once a step" if self.exchanges_once else "for each micro-batch"
@@ -92,6 +112,14 @@ class Plan:
                 f"{self.traffic_gpu_hours / self.gpus:,.2f} hours, or {self.traffic_gpu_hours / self.gpu_hours:.0%}"
             )
         return text
+
+
+@dataclass(frozen=True)
+class PhasePlan:
+    from_step: int
+    batch_size: int
+    seq_len: int
+    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -116,10 +144,9 @@ class StudyPlan:
         rows = []
         for size in self.sizes:
             plan = size.plan
-            needed = plan.memory_gb_by_stage[str(plan.zero_stage)]
             hours = [number(plan.gpu_hours and plan.gpu_hours * count, ",.2f") for count in (1, size.runs)]
             counts = [f"{count:,}" for count in (size.runs, plan.params, plan.tokens, plan.zero_stage)]
-            rows.append([size.name, *counts, f"{needed:.3g}", "yes" if plan.fits_as_it_is else "no", *hours])
+            rows.append([size.name, *counts, f"{plan.needed_gb:.3g}", "yes" if plan.fits_as_it_is else "no", *hours])
         first = self.sizes[0].plan
         total = f"{self.runs:,} runs, each on {first.gpus} × {first.hardware}"
         if self.gpu_hours:
@@ -152,6 +179,23 @@ class Target:
 
 
 def budget(config: RunConfig, vocab_size: int, target: Target, mfu: float, link_gb_per_s: float | None = None) -> Plan:
+    if not config.train.phases:
+        return _budget_of_phase(config, vocab_size, target, mfu, link_gb_per_s)
+    phases = []
+    for phase, own in zip(config.phases, config.phase_configs, strict=True):
+        alone = with_changes(own, {"train.steps": phase.steps_until(config.train.steps)})
+        plan = _budget_of_phase(alone, vocab_size, target, mfu, link_gb_per_s)
+        phases.append(PhasePlan(phase.first_step, phase.batch_size, phase.seq_len, plan))
+    plans = [phase.plan for phase in phases]
+    largest = max(plans, key=lambda plan: (plan.fit is None, not plan.fits_as_it_is, plan.needed_gb))
+    summed = ("tokens", "flops", *(("gpu_hours", "traffic_gpu_hours") if largest.gpu_hours else ()))
+    sums: Json = {key: sum(getattr(plan, key) for plan in plans) for key in summed}
+    return replace(largest, phases=phases, **sums)
+
+
+def _budget_of_phase(
+    config: RunConfig, vocab_size: int, target: Target, mfu: float, link_gb_per_s: float | None
+) -> Plan:
     is_elsewhere = target.device == "cuda" and config.requested_precision is None
     precision = "bf16" if is_elsewhere else choose_precision(config, torch.device(target.device))
     footprint = Footprint(config, vocab_size, target.device, precision, target.ranks)

@@ -15,10 +15,31 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _SIZE_KEYS = {
-    "model": {"n_layer", "n_head", "n_kv_head", "d_model", "d_ff", "d_ff_multiple", "seq_len", "mlp", "tie_embeddings"},
+    "model": {
+        "n_layer",
+        "n_head",
+        "head_dim",
+        "sliding_window",
+        "global_every",
+        "n_kv_head",
+        "d_model",
+        "d_ff",
+        "d_ff_multiple",
+        "seq_len",
+        "mlp",
+        "tie_embeddings",
+    },
     "data": {"tokenizer", "vocab_size"},
     "optim": {"name"},
-    "train": {"steps", "batch_size", "micro_batch_size", "zero_stage", "precision", "activation_checkpointing"},
+    "train": {
+        "steps",
+        "phases",
+        "batch_size",
+        "micro_batch_size",
+        "zero_stage",
+        "precision",
+        "activation_checkpointing",
+    },
 }
 
 
@@ -26,7 +47,8 @@ def plan_run(
     config: RunConfig, gpu: str | None, gpus: int | None, mfu: float, link_gb_per_s: float | None = None
 ) -> "Plan":
     config = with_pretrained_shape(config)
-    choose_micro_batch_size(config, gpus or 1)
+    for phase in config.phase_configs:
+        choose_micro_batch_size(phase, gpus or 1)
     vocab_size = expected_vocab_size(config.data)
     if config.offloads("param") or config.offloads("optimizer"):
         log.warning("The estimate leaves offloading out, so the GPU will need less than it says.")

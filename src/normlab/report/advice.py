@@ -176,7 +176,7 @@ def describe_plan(design: Design, hardware: Hardware, budget: Budget, settling_s
             "model": stage.size.name,
             "parameters": f"{stage.size.params:,}",
             "tokens": f"{stage.size.tokens:,}",
-            "heads": f"{model.n_head}/{model.kv_heads}×{model.head_dim}",
+            "heads": f"{model.n_head}/{model.kv_heads}×{model.head_size}",
             "MLP": f"{model.mlp_width:,}",
             "steps": f"{config.train.steps:,}",
             "batch": f"{config.train.batch_size:,}",

@@ -16,7 +16,7 @@ from normlab.runs.records import NO_VERDICT
 from normlab.studies.comparisons import Arm, Comparison, WarmupGroup
 from normlab.studies.findings import CONDITION_KEYS, Findings, title_of
 from normlab.studies.results import WARMUP, RunResult, short_name
-from normlab.util.plotting import as_svg, legend, panel, placement_style, plain_log_ticks
+from normlab.util.plotting import as_svg, legend, mark_phases, panel, placement_style, plain_log_ticks
 
 LINES_PER_PANEL = 7
 CURVE_POINTS = 150
@@ -71,6 +71,7 @@ class LineChart:
     lines: list[ChartLine]
     baselines: dict[str, float]
     y_range: tuple[float, float] | None = None  # where one blow-up would flatten the rest
+    phase_starts: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -173,6 +174,7 @@ def _loss_curves(comparison: Comparison, arms: list[Arm], looks: dict[Arm, dict]
     lines = [_mean_curve(arm, f"{arm.name(comparison.shared_keys)} at {arm.best_rate:g}", looks[arm]) for arm in arms]
     baselines = baselines_of(comparison.leader.example)
     chart = LineChart("curves", title_of(comparison), "step", "training loss", lines, baselines)
+    chart.phase_starts = arms[0].recorded_runs[0].history.phase_starts
     ceiling = 1.3 * max(arm.example.initial_loss for arm in arms)
     if max(max(line.high) for line in lines) > ceiling:
         chart.y_range = (0.9 * min(min(line.low) for line in lines), ceiling)
@@ -259,6 +261,7 @@ def _line_chart(chart: LineChart) -> Figure:
     if chart.kind == "rate":
         axes.set_xscale("log")
         plain_log_ticks(axes.xaxis)
+    mark_phases(axes, chart.phase_starts)
     if chart.y_range:
         axes.set_ylim(*chart.y_range)
     legend(figure, drawn, [*(line.name for line in chart.lines), *chart.baselines])

@@ -11,7 +11,7 @@ from normlab.diagnostics.diagnosis import Diagnosis
 from normlab.diagnostics.rises import level_window, levels
 from normlab.runs.heatmap import extremes
 from normlab.runs.records import NO_VERDICT
-from normlab.util.plotting import COLOURS, as_svg, plain_log_ticks
+from normlab.util.plotting import COLOURS, as_svg, mark_phases, plain_log_ticks
 
 BLUE, RED, GREEN, PINK, ORANGE, SKY, BLACK = COLOURS
 BINS = 1000
@@ -42,6 +42,7 @@ def loss_figure(diagnosis: Diagnosis) -> Figure:
         _mark_along_top(axes, np.array(verdict.spikes), marker="v", color=ORANGE, label="spike")
     if verdict.rise_step is not None:
         axes.axvline(verdict.rise_step, color=RED, linestyle="-.", linewidth=1, label="the rise begins")
+    mark_phases(axes, curve.phase_starts)
     if curve.unigram_loss:
         axes.axhline(curve.unigram_loss, color=PINK, linestyle="--", linewidth=1, label="unigram loss")
     if curve.bigram_loss:

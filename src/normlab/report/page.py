@@ -55,6 +55,7 @@ def render_page(findings: Findings, recommendation: Recommendation, post_mortems
         comparisons=[
             (title_of(comparison), tables.arms_table(comparison, findings)) for comparison in findings.comparisons
         ],
+        tasks=tables.tasks_table(findings),
         figures=figures,
         measures=data["measures"],
         choices=_choices(findings),
@@ -137,6 +138,7 @@ def _run_data(run: RunResult, findings: Findings, look: dict, post_mortem: list[
         "look": {"color": look["color"]},
         "steps": steps.tolist(),
         "losses": _rounded(losses, 5),
+        "phaseStarts": run.history.phase_starts,
         "isThinned": len(steps) < len(run.history),
         "validationLoss": run.summary["val_loss"] if run.is_done else None,
         "baselines": charts.baselines_of(run),

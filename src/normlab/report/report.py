@@ -111,6 +111,8 @@ def _as_text(
         if on_warmup := list(warmup_sentences(finalists[:TERMINAL_ARMS])):
             parts.append(_paragraphs(on_warmup))
     parts += _arm_tables(findings)
+    if (tasks := tables.tasks_table(findings)) and len(tasks.rows) <= TERMINAL_RUNS:
+        parts.append(tasks.as_text())
     runs = findings.every_run
     is_one_run_an_arm = all(len(arm.runs) == len(arm.best_runs) == 1 for arm in findings.arms)
     if (is_one_run_an_arm or findings.external) and 0 < len(runs) <= TERMINAL_RUNS:

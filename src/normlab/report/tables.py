@@ -20,7 +20,9 @@ _PAGE_COLUMNS = ("learning-rate sensitivity", "spike score, %", "tokens/s")
 def arm_figures(arm: Arm, findings: Findings) -> Json:
     warmup_group = next(warmup_group for warmup_group in findings.warmup_groups if arm in warmup_group.arms)
     usable = arm.max_usable_rate
-    spike_scores = [spike_score(run.history.losses) for run in arm.recorded_runs]
+    spike_scores = [
+        spike_score(run.history.curve().without_planned_jumps(run.history.losses)) for run in arm.recorded_runs
+    ]
     return {
         "settings": arm.settings,
         "conditions": arm.conditions,
@@ -85,6 +87,27 @@ def _gap_to_leader(arm: Arm, comparison: Comparison) -> str:
     return f"{gap.mean:.3f} ± {gap.high - gap.mean:.3f}" if gap.seeds > 1 else f"{gap.mean:.3f}"
 
 
+def tasks_table(findings: Findings) -> Table | None:
+    """Each configuration at its best learning rate, as the mean over its seeds."""
+    rows = []
+    for arm in findings.arms:
+        by_run = [run.summary.get("tasks") or {} for run in arm.best_runs]
+        for name in by_run[0] if by_run else ():
+            scores = [tasks[name] for tasks in by_run if tasks.get(name, {}).get("accuracy") is not None]
+            if len(scores) < len(by_run):
+                continue
+            accuracy, bits = (fmean(score[key] for score in scores) for key in ("accuracy", "bits_per_byte"))
+            remark = "" if all(score["above_chance"] for score in scores) else " (no better than chance)"
+            figures = [
+                f"{accuracy:.1%}{remark}",
+                f"{scores[0]['chance']:.1%}",
+                f"{bits:.3f}",
+                f"{scores[0]['questions']:,}",
+            ]
+            rows.append([arm.name(), name, *figures])
+    return Table(["configuration", "task", "accuracy", "chance", "bits per byte", "questions"], rows) if rows else None
+
+
 def runs_table(runs: list[RunResult]) -> Table:
     def first_and_last(run: RunResult, measure: str, look: int) -> str:
         values = run.history.layers(measure)
@@ -116,7 +139,10 @@ def run_entry(run: RunResult, findings: Findings) -> Json:
     return {
         "settings": settings_of(run, findings.keys) if is_own else {},
         "seed": run.config.train.seed if is_own else None,
-        **{key: run.summary.get(key) for key in ("status", "verdict", "val_loss", "bigram_loss", "post_mortem")},
+        **{
+            key: run.summary.get(key)
+            for key in ("status", "verdict", "val_loss", "bigram_loss", "post_mortem", "tasks")
+        },
         "recoveries": run.summary.get("recoveries") or [],
         "score": run.score if is_own and run.is_done else None,
     }

@@ -52,6 +52,7 @@ _TAGS = {
     "train/loss": "loss",
     "train/lr": "lr",
     "train/grad_norm": "grad_norm",
+    "train/phase": "phase",
     "train/log_z": "log_z",
     "train/step_s": "step_s",
     "train/loss_scale": "loss_scale",
@@ -226,6 +227,9 @@ class Board:
         scalars = {tag: row[key] for tag, key in _TAGS.items() if key in row}
         scalars |= {
             f"val/{key.removeprefix('val_')}": value for key, value in row.items() if key.startswith("val_loss_")
+        }
+        scalars |= {
+            f"tasks/{key.removeprefix('task_')}": value for key, value in row.items() if key.startswith("task_")
         }
         record = MetricsRow(row)
         scalars |= record.layer_scalars

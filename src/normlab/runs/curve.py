@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from normlab.runs.records import COLLAPSE_GAP
 from normlab.util.errors import InputError
 
+if TYPE_CHECKING:
+    from normlab.configs.schema import RunConfig
+
+PLANNED_STEPS = 3  # the first losses of a phase show its data and context, and not yet what its updates do
 HUMP_SHARE = 1 / 3  # of a run's gain over the unigram loss: what a planned re-warmup may cost it
 HUMP_STEPS = 10  # that make a level
 
@@ -23,10 +27,16 @@ class Branch:
     lr: float = 0.0  # of its step
     rewarmup_steps: int = 0
     new_data_step: int = 0  # after which it, or a run before it, changed to the data that it reads
+    tokens: int | None = None  # that had been read. None: as many as `sequences` of the run's own context
 
     @classmethod
     def of(cls, summary: Mapping[str, Any]) -> "Branch":
         return cls(**summary.get("branch") or {})
+
+    def tokens_until(self, config: "RunConfig", step: int) -> int:
+        """Those that the run with this config has read by the end of a step, with its parent's."""
+        before = self.sequences * config.model.seq_len if self.tokens is None else self.tokens
+        return before + config.tokens_until(step) - config.tokens_until(self.step)
 
 
 def has_collapsed(similarities: Sequence[Sequence[float | None]]) -> bool:
@@ -50,6 +60,7 @@ class Curve:
     stopped_non_finite: bool = False  # the trainer gave up, as the loss or the gradient stayed non-finite
     has_collapsed: bool = False  # by the monitor, the last block ends with one output for all tokens
     branch: Branch = Branch()
+    phase_starts: Sequence[int] = ()  # the first step of each phase but the first
 
     def __post_init__(self) -> None:
         if self.losses.ndim != 1 or self.steps.shape != self.losses.shape:
@@ -88,10 +99,18 @@ class Curve:
 
     def adjusted_losses(self) -> np.ndarray:
         """Each loss as if its batch were of average difficulty, which removes much of the noise between batches."""
-        if self.batch_unigram_losses is None:
-            return self.losses
-        is_known = self.batch_unigram_losses > 0
-        if not is_known.any():
-            return self.losses
-        average = self.unigram_loss or np.median(self.batch_unigram_losses[is_known])
-        return self.losses * average / np.where(is_known, self.batch_unigram_losses, average)
+        baselines = self.batch_unigram_losses
+        if baselines is None or not (is_known := baselines > 0).any():
+            return self.without_planned_jumps(self.losses)
+        average = self.unigram_loss or np.median(baselines[is_known])
+        return self.without_planned_jumps(self.losses * average / np.where(is_known, baselines, average))
+
+    def without_planned_jumps(self, losses: np.ndarray) -> np.ndarray:
+        """Where a phase begins at a higher loss, all earlier losses are lifted to meet it."""
+        losses = losses.copy()
+        for start in np.searchsorted(self.steps, self.phase_starts):
+            before, after = losses[max(start - HUMP_STEPS, 0) : start], losses[start : start + PLANNED_STEPS]
+            before, after = before[np.isfinite(before)], after[np.isfinite(after)]
+            if len(before) and len(after):
+                losses[:start] += max(after.max() - np.median(before), 0)
+        return losses

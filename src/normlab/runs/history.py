@@ -33,6 +33,8 @@ class History:
         self.branch = Branch()
         self.skipped: dict[int, str] = {}
         self.monitored_steps: list[int] = []
+        self.phase_starts: list[int] = []
+        self._phase = 1
         self._steps = array("q")
         self._losses = array("d")
         self._baselines = array("d")
@@ -54,6 +56,9 @@ class History:
         self._steps.append(row["step"])
         self._losses.append(math.nan if row["loss"] is None else row["loss"])
         self._baselines.append(row.get("batch_unigram_loss") or self.unigram_loss)
+        if row.get("phase", 1) > self._phase:
+            self.phase_starts.append(row["step"])
+        self._phase = row.get("phase", 1)
         if row.get("skipped"):
             self.skipped[row["step"]] = row["skipped"]
         if "layer_grad_norm" in row:
@@ -90,6 +95,7 @@ class History:
             self.bigram_loss,
             has_collapsed=has_collapsed(self.layers("token_similarity", last=2).tolist()),
             branch=self.branch,
+            phase_starts=tuple(self.phase_starts),
         )
 
     def layers(self, name: str, last: int | None = None) -> np.ndarray:

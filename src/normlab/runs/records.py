@@ -65,6 +65,9 @@ class Summary(StoredRecord):
     validation_sha256: str | None
     validation_weights: list[float] | None
     start_id: int | None  # the token that begins each window, if the model expects one
+    model_type: str | None  # of the Hugging Face model that it was trained on from
+    tasks: dict[str, Json] | None  # each task's score after the last step, if that was evaluated
+    planned_tokens: int | None
     lineage: list[Json] | None
     branch: Json | None
     recoveries: list[Json] | None
@@ -96,6 +99,7 @@ class MetricsRow(StoredRecord):
     batch_unigram_loss: float | None
     tokens: int | None  # seen so far
     step_s: float | None
+    phase: int | None  # from 1, in a run with train.phases
     log_z: float | None  # the mean log of the softmax's normaliser, on a monitored step
     loss_scale: float | None
     clipped_heads: int | None  # by optim.qk_clip

@@ -216,7 +216,7 @@ class RunWriter:
         steps = self.last_row.get("step", 0)
         tokens = self.last_row.get("tokens")
         if self.config and tokens is None:
-            tokens = steps * self.config.batch_tokens
+            tokens = self.config.tokens_until(steps)
         tokens_per_s = tokens / self.train_s if self.config and tokens else None
         summary = {
             "status": status,

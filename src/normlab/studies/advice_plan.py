@@ -12,8 +12,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from normlab.configs.loading import with_changes
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.parsing import parse_value
-from normlab.configs.schema import ModelConfig, RunConfig
+from normlab.configs.schema import RunConfig
 from normlab.data.corpus import is_tokenized
 from normlab.studies.evidence import LEAST_RUNGS, RUNGS, TESTED_SEEDS, cheapest_ladder
 from normlab.studies.ladder import (
@@ -125,7 +126,11 @@ class Hardware:
     def sized_for(self, config: RunConfig) -> "Hardware":
         """With the fewest GPUs for each run with which it fits, and is quick enough for the deadline."""
         sized = self
-        while self.gpus and 2 * sized.ranks <= self.gpus and config.train.batch_size % (2 * sized.ranks) == 0:
+        while (
+            self.gpus
+            and 2 * sized.ranks <= self.gpus
+            and math.gcd(*(each.batch_size for each in config.phases)) % (2 * sized.ranks) == 0
+        ):
             state_gb = STATE_BYTES * block_params(config.model.without_plugins()) / sized.ranks / 1e9
             is_quick = sized.run_seconds(config) <= DEADLINE_SHARE * self.deadline_s
             if is_quick and state_gb <= STATE_SHARE * self.memory_gb:

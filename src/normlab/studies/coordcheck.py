@@ -35,7 +35,7 @@ def coordinate_study(config: RunConfig, axis: str, sizes: list[int], steps: int)
             grown = {key: getattr(model, key) for key in ("n_head", "n_kv_head", "d_ff")}
             rung |= {key: value * size // model.d_model for key, value in grown.items() if value}
         ladder[f"{axis}-{size}"] = {"model": rung}
-    short = {"train.steps": steps, "train.eval_tokens": 1, "monitor.every": 0}
+    short = {"train.steps": steps, "train.phases": [], "train.eval_tokens": 1, "monitor.every": 0}
     constant = {"schedule.name": "constant", "schedule.warmup_steps": 0}
     return build_study(merge(config.model_dump(mode="json"), nest(short | constant)), {}, None, ladder=ladder)
 

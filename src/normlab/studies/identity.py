@@ -6,8 +6,9 @@ from typing import Any
 
 from normlab.configs.deepspeed_section import OWNED_DEEPSPEED_KEYS
 from normlab.configs.loading import flatten
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.placements import PLACEMENTS, Placement
-from normlab.configs.schema import ModelConfig, RunConfig
+from normlab.configs.schema import RunConfig
 from normlab.util.files import Settings
 
 # A key that is in none of these lists counts as changing the result, so a new one is safe by default.
@@ -18,6 +19,7 @@ _RECORDING = (
     "monitor.",
     "checkpoint.",
     "train.eval_every",
+    "train.tasks",
     "train.max_minutes",
     "train.prune",
     "train.timeout_minutes",

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normlab.configs.schema import ModelConfig, RunConfig
+from normlab.configs.model_schema import ModelConfig
+from normlab.configs.phases import FROM_STEP, lay_out
+from normlab.configs.schema import RunConfig
 from normlab.studies.comparisons import USABLE_SHARE, Arm, distinguishing_keys, form_arms, grouped, label_of
 from normlab.studies.identity import resolved_settings
 from normlab.studies.results import RunSet, with_common_spellings, with_distinct_placements
@@ -76,7 +78,7 @@ def is_comparable(key: str) -> bool:
 def shape_settings(model: ModelConfig, n_layer: int, d_model: int) -> Settings:
     """Heads keep their size as nearly as they can, and the MLP its proportion."""
     counts = [count for count in range(1, d_model // 2 + 1) if d_model % (2 * count) == 0] or [1]
-    n_head = min(counts, key=lambda count: abs(math.log(d_model / count / model.head_dim)))
+    n_head = min(counts, key=lambda count: abs(math.log(d_model / count / _width_per_head(model))))
     shape: Settings = {
         "n_layer": n_layer,
         "d_model": d_model,
@@ -87,6 +89,11 @@ def shape_settings(model: ModelConfig, n_layer: int, d_model: int) -> Settings:
     if model.d_ff:
         shape["d_ff"] = max(round(model.d_ff * d_model / model.d_model), 1)
     return shape
+
+
+def _width_per_head(model: ModelConfig) -> int:
+    """The head size, unless `head_dim` gives another."""
+    return model.d_model // model.n_head
 
 
 def params_at(model: ModelConfig, n_layer: int, d_model: int) -> int:
@@ -110,12 +117,11 @@ def smaller_sizes(target: RunConfig, ranks: int = 1) -> list[Size]:
         if params > 0.75 * (sizes[-1].params if sizes else whole):
             continue
         batch_size = _batch_size(target, params / whole, ranks)
-        steps = round(target.tokens * params / whole / (batch_size * model.seq_len))
+        steps = round(target.train.steps * params / whole * target.train.batch_size / batch_size)
         steps = max(steps, min(LEAST_STEPS, target.train.steps))
         settings = {f"model.{key}": value for key, value in shape_settings(model, n_layer, d_model).items()}
-        settings |= {"train.steps": steps, "train.batch_size": batch_size}
-        settings |= _timing(target, steps)
-        sizes.append(Size(f"L{n_layer}-d{d_model}", params, steps * batch_size * model.seq_len, settings))
+        settings |= _timing(target, steps, batch_size, ranks)
+        sizes.append(Size(f"L{n_layer}-d{d_model}", params, _tokens_of(target, settings), settings))
     return sizes
 
 
@@ -126,7 +132,7 @@ def proxy_sizes(target: RunConfig, ranks: int = 1, tokens_per_param: int = TOKEN
     counts = {round(model.kv_heads * 0.5 ** (halvings / 2)) for halvings in range(1, MOST_HALVINGS + 1)}
     sizes = []
     for kv_heads in sorted(counts - {0, model.kv_heads}, reverse=True):
-        d_model = kv_heads * group * model.head_dim
+        d_model = kv_heads * group * _width_per_head(model)
         d_ff = model.mlp_width * d_model / model.d_model
         unit = min(2 ** max(int(math.log2(d_ff / 16)), 0), 64)  # round, and within 3% of the ratio
         shape: Settings = {"n_layer": model.n_layer, "d_model": d_model, "n_head": kv_heads * group}
@@ -139,25 +145,40 @@ def proxy_sizes(target: RunConfig, ranks: int = 1, tokens_per_param: int = TOKEN
         if batch_size < target.train.batch_size:
             batch_size = min(2 ** round(math.log2(batch_size)), target.train.batch_size)  # to divide among GPUs
         batch_size = math.ceil(batch_size / ranks) * ranks
-        steps = max(round(tokens / (batch_size * model.seq_len)), min(LEAST_STEPS, target.train.steps))
+        steps = round(target.train.steps * tokens / target.tokens * target.train.batch_size / batch_size)
+        steps = max(steps, min(LEAST_STEPS, target.train.steps))
         settings = {f"model.{key}": value for key, value in shape.items()}
-        settings |= {"train.steps": steps, "train.batch_size": batch_size} | _timing(target, steps)
-        sizes.append(Size(f"L{model.n_layer}-d{d_model}-proxy", params, steps * batch_size * model.seq_len, settings))
+        settings |= _timing(target, steps, batch_size, ranks)
+        sizes.append(Size(f"L{model.n_layer}-d{d_model}-proxy", params, _tokens_of(target, settings), settings))
     return sizes
 
 
-def _timing(target: RunConfig, steps: int) -> Settings:
-    """The schedule's parts keep their shares of the run."""
+def _timing(target: RunConfig, steps: int, batch_size: int, ranks: int) -> Settings:
+    """The schedule's parts and the phases keep their shares of the run, and the phases' batches their proportions."""
+    share = steps / target.train.steps
     given = {key: getattr(target.schedule, key) for key in ("decay_steps", "drop_every")}
-    return {
-        f"schedule.{key}": max(round(value * steps / target.train.steps), 1) for key, value in given.items() if value
-    }
+    settings: Settings = {f"schedule.{key}": max(round(value * share), 1) for key, value in given.items() if value}
+    phases: list[Settings] = []
+    for phase in target.train.phases:
+        earliest = phases[-1][FROM_STEP] + 1 if phases else 2
+        scaled = phase | {FROM_STEP: max(round(phase[FROM_STEP] * share), earliest), "train.micro_batch_size": None}
+        if own := phase.get("train.batch_size"):
+            scaled["train.batch_size"] = math.ceil(own * batch_size / target.train.batch_size / ranks) * ranks
+        phases.append(scaled)
+    if phases:
+        settings["train.phases"] = [phase for phase in phases if phase[FROM_STEP] <= steps]
+    return settings | {"train.steps": steps, "train.batch_size": batch_size}
+
+
+def _tokens_of(target: RunConfig, settings: Settings) -> int:
+    phases = lay_out(settings.get("train.phases", []), settings["train.batch_size"], target.model.seq_len)
+    return sum(phase.steps_until(settings["train.steps"]) * phase.batch_size * phase.seq_len for phase in phases)
 
 
 def _shape(model: ModelConfig, share: float) -> tuple[int, int]:
     """Depth and width shrink alike. The width is rounded first, and the depth makes up for it."""
     wanted = model.d_model * share ** (1 / 3)
-    unit = model.head_dim if wanted >= 4 * model.head_dim else LEAST_WIDTH
+    unit = _width_per_head(model) if wanted >= 4 * _width_per_head(model) else LEAST_WIDTH
     d_model = min(max(round(wanted / unit) * unit, LEAST_WIDTH), model.d_model)
     n_layer = round(model.n_layer * share * (model.d_model / d_model) ** 2)
     least_depth = min(2, model.n_layer)
@@ -183,6 +204,7 @@ def run_settings() -> Settings:
         "train.micro_batch_size": None,
         "train.eval_every": 0,
         "train.recover": False,
+        "checkpoint.keep_every": None,
         "train.skip_steps": [],
         "train.max_minutes": None,
         "monitor.sample_tokens": 0,

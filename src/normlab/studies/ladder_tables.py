@@ -4,12 +4,15 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
+from normlab.configs.fields import MAX_COUNT
 from normlab.configs.loading import schema_keys, with_changes
 from normlab.configs.parsing import parse_value
-from normlab.configs.schema import RunConfig
+from normlab.configs.phases import steps_for
+from normlab.configs.schema import GroupConfig, Role, RunConfig
 from normlab.studies.comparisons import Arm, grouped
 from normlab.studies.ladder import Rung, shape_settings
 from normlab.studies.results import FULL_NAMES, RunResult
@@ -28,7 +31,8 @@ _SETTING_COLUMNS = {
     key
     for key in schema_keys(RunConfig)
     if "." in key and not key.endswith("_sha256") and not key.startswith(("model.custom_placements", "data.source"))
-} - {*SETTINGS.values(), "train.steps", "schedule.min_lr"}
+} - {*SETTINGS.values(), "train.steps", "train.tokens", "schedule.min_lr"}
+_SETTING_COLUMNS |= {f"optim.groups.{role}.{key}" for role in get_args(Role) for key in GroupConfig.model_fields}
 
 
 @dataclass(frozen=True)
@@ -161,9 +165,15 @@ def _config(row: Row, target: RunConfig, changes: Settings, tokens: int) -> RunC
         if max(changes["model.n_layer"], changes["model.d_model"]) <= 2**20:
             shape = shape_settings(base.model, changes["model.n_layer"], changes["model.d_model"])
             changes = {f"model.{key}": value for key, value in shape.items()} | changes
-        batch_size = changes.get("train.batch_size", base.train.batch_size)
-        config = with_changes(base, {"train.micro_batch_size": None, "schedule.min_lr": 0} | changes)
-        return with_changes(config, {"train.steps": max(round(tokens / batch_size / config.model.seq_len), 1)})
+        unset: Settings = {
+            "train.micro_batch_size": None,
+            "schedule.min_lr": 0,
+            "train.phases": [],
+            "train.steps": MAX_COUNT,
+        }
+        config = with_changes(base, unset | changes)
+        steps = steps_for(max(tokens - config.batch_tokens // 2, 1), config.phases)  # to the nearest
+        return with_changes(config, {"train.steps": steps})
     except InputError as error:
         raise InputError(f"{row.place}: {error}") from None
 

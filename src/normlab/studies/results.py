@@ -13,9 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from normlab.configs.loading import flatten, validate
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.placements import PLACEMENTS
-from normlab.configs.schema import ModelConfig, RunConfig
+from normlab.configs.schema import RunConfig
 from normlab.diagnostics.post_mortem import rejudged
+from normlab.runs.curve import Branch
 from normlab.runs.folder import EXTERNAL, RunFolder
 from normlab.runs.history import History, read_history
 from normlab.runs.records import NO_VERDICT, recoveries_of
@@ -46,6 +48,8 @@ FULL_NAMES = {
     "parallel": "Parallel block",
     "mhc": "mHC",
     "attn_residual": "Attention Residuals",
+    "gated_residual": "Gated residual",
+    "averaged_sandwich": "Averaged Sandwich-LN",
 }
 
 
@@ -126,10 +130,7 @@ class RunResult:
     @property
     def tokens(self) -> int:
         """Those of all its planned steps. A branch may have had another batch size before."""
-        config = self.config
-        branch = self.summary.get("branch") or {"step": 0, "sequences": 0}
-        sequences = branch["sequences"] + (config.train.steps - branch["step"]) * config.train.batch_size
-        return sequences * config.model.seq_len
+        return Branch.of(self.summary).tokens_until(self.config, self.config.train.steps)
 
     @property
     def init_grad_norm(self) -> float:

@@ -43,7 +43,7 @@ _ALWAYS = ("model.seq_len", "model.init", "model.norm", "model.mup", "optim.name
 FAILURE_WORDS = ("diverged", "failed")  # in place of a loss
 FIGURES = ("unigram_loss", "bigram_loss", "init_grad_norm", "residual_peak")
 NULL = "default"  # in place of a setting's null, which pandas would read as a missing value
-_LEFT_OUT = ("train.steps", "data.source", "data.tokenizer", "train.start_from", "train.weights_from")
+_LEFT_OUT = ("train.steps", "train.tokens", "data.source", "data.tokenizer", "train.start_from", "train.weights_from")
 
 MAX_BYTES = 50 << 20
 MAX_ROWS = 50_000

@@ -305,4 +305,4 @@ def _shape(config: RunConfig) -> str:
 
 def _pilot(config: RunConfig, folder: Path) -> RunConfig:
     changes = {"out_dir": str(folder), "train.steps": PILOT_STEPS, "train.eval_tokens": 1, "monitor.first_steps": 1}
-    return with_changes(config, changes)
+    return with_changes(config, changes | {"train.phases": []})

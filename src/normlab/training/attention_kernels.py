@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from normlab.configs.schema import ModelConfig, RunConfig
+from normlab.configs.model_schema import ModelConfig
+from normlab.configs.schema import RunConfig
 from normlab.model.attention import Attention, CausalSDPA, Scope
 from normlab.model.decoder import Decoder
 from normlab.training.hardware import Setup
@@ -32,6 +33,7 @@ _KERNELS = {
     "torch_attn::_varlen_attn": "flash_varlen",
     "aten::_scaled_dot_product_cudnn_attention": "flash_cudnn",
     "aten::_scaled_dot_product_efficient_attention": "efficient",
+    "aten::_scaled_dot_product_attention_math": "math",
 }
 
 
@@ -43,12 +45,14 @@ class FlashAttention(CausalSDPA):
 
         batch, _, time, _ = q.shape
         dropout = self.dropout if self.training else 0.0
+        window_size = (self.window - 1, 0) if self.window else (-1, -1)
+        options = {"causal": True, "window_size": window_size, "softcap": self.softcap or 0.0}
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))  # it wants (batch, time, heads, head_dim)
         if scope.documents is None:
-            return flash_attn_func(q, k, v, dropout, causal=True).transpose(1, 2)
+            return flash_attn_func(q, k, v, dropout, **options).transpose(1, 2)
         q, k, v = (each.flatten(0, 1) for each in (q, k, v))
         starts = scope.documents.starts
-        mixed = flash_attn_varlen_func(q, k, v, starts, starts, time, time, dropout, causal=True)
+        mixed = flash_attn_varlen_func(q, k, v, starts, starts, time, time, dropout, **options)
         return mixed.unflatten(0, (batch, time)).transpose(1, 2)
 
 
@@ -56,7 +60,9 @@ def use_flash_attn_if_wanted(model: Decoder, config: RunConfig, setup: Setup) ->
     if wants_flash_attn(config, setup):
         for module in model.modules():
             if isinstance(module, Attention):
-                module.sdpa = FlashAttention(config.model.attention_drop_rate)
+                module.sdpa = FlashAttention(
+                    config.model.attention_drop_rate, module.window, config.model.attention_softcap
+                )
 
 
 def wants_flash_attn(config: RunConfig, setup: Setup) -> bool:
@@ -76,8 +82,9 @@ def wants_flash_attn(config: RunConfig, setup: Setup) -> bool:
 
 
 def _has_cudnn_attention(config: RunConfig, setup: Setup) -> bool:
-    """From Hopper on SDPA can take cuDNN's kernel, which is usually the faster. It cannot stop at documents."""
-    return torch.cuda.get_device_capability(setup.device) >= HOPPER and not config.train.document_mask
+    """From Hopper on SDPA can take cuDNN's kernel, which is usually the faster. It has no documents or soft cap."""
+    is_plain = not (config.train.document_mask or config.model.attention_softcap)
+    return torch.cuda.get_device_capability(setup.device) >= HOPPER and is_plain
 
 
 def _unmet_need(config: RunConfig, setup: Setup) -> str | None:
@@ -85,7 +92,7 @@ def _unmet_need(config: RunConfig, setup: Setup) -> str | None:
         return "an Ampere GPU or a newer one"
     if setup.precision == "fp32":
         return "train.precision=bf16 or fp16"
-    if config.model.head_dim > 256:
+    if config.model.head_size > 256:
         return "heads of at most 256 channels"
     if importlib.util.find_spec("flash_attn") is None:
         return "pip install flash-attn"
@@ -121,8 +128,10 @@ class KernelWatch:
         with torch_internals.recording_operators() as operators:
             yield
         ran = operators()
-        self.name = next((kernel for operator, kernel in _KERNELS.items() if operator in ran), "math")
-        if self.name.startswith("flash"):
+        # Blocks with a sliding window may take another kernel than the global ones.
+        kernels = dict.fromkeys(kernel for operator, kernel in _KERNELS.items() if operator in ran) or ["math"]
+        self.name = "+".join(kernels)
+        if all(kernel.startswith("flash") for kernel in kernels):
             log.info(f"Attention kernel: {self.name}")
         else:
             log.warning(f"Attention runs on the {self.name} kernel, not a flash kernel: {self.reason()}.")
@@ -136,6 +145,8 @@ class KernelWatch:
 
     def reason(self) -> str:
         device = self.setup.device
+        if self.model.attention_softcap:
+            return "only flash-attn on a GPU has one with model.attention_softcap"
         if device.type == "cpu":
             if self.model.attention_drop_rate:
                 return "the CPU's flash kernel has no dropout. Set model.attention_dropout=0"
@@ -144,7 +155,7 @@ class KernelWatch:
         elif torch.cuda.get_device_capability(device) < (8, 0):
             return "it needs an Ampere GPU or a newer one"
         elif self.model.attention_drop_rate:
-            return "with a document mask it has no dropout. Set model.attention_dropout=0"
-        elif self.model.head_dim > 256:
-            return "it takes heads of at most 256 channels. Raise model.n_head"
+            return "with a document mask or a sliding window it has no dropout. Set model.attention_dropout=0"
+        elif self.model.head_size > 256 or self.model.head_size % 8:
+            return "it takes heads of at most 256 channels, in multiples of 8. Change model.head_dim"
         return "this build of PyTorch has none for these inputs, or it is turned off"

@@ -20,7 +20,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from normlab.configs.schema import RunConfig
+from normlab.configs.model_schema import ROPE_KEYS, ModelConfig
+from normlab.configs.schema import CheckpointConfig, RunConfig
 from normlab.diagnostics.alarms import SpikeDetector
 from normlab.hf.pretrained import Pretrained, find_pretrained
 from normlab.model.init import InitialWeights
@@ -219,8 +220,8 @@ class CheckpointWriter:
                 sync(draft.path)
                 final = draft.path.rename(self.folder.checkpoint_path(draft.index["step"]))
                 sync(final.parent)
-                keep = self.state.engine.config.checkpoint.keep
-                for old in _obsolete(self.folder.checkpoint_steps(), keep, draft.onsets, draft.needed):
+                config = self.state.engine.config.checkpoint
+                for old in _obsolete(self.folder.checkpoint_steps(), config, draft.onsets, draft.needed):
                     self._thread.submit(_delete, self.folder.checkpoint_path(old), Path(f"{draft.path}-{old}"))
 
 
@@ -268,11 +269,12 @@ def _all_or_none(group: ProcessGroup, draft: Path) -> Iterator[None]:
         )
 
 
-def _obsolete(steps: list[int], keep: int, onsets: list[int], needed: Sequence[int] = ()) -> list[int]:
-    """All but the newest, and the last healthy ones before the run's first and latest trouble."""
+def _obsolete(steps: list[int], config: CheckpointConfig, onsets: list[int], needed: Sequence[int] = ()) -> list[int]:
+    """All but the newest, those of `keep_every`, and the last healthy ones before the first and latest trouble."""
     limits = [*needed, *(divergence - 1 for divergence in onsets[:1] + onsets[-1:])]
     healthy = {max((step for step in steps if step <= limit), default=0) for limit in limits}
-    return [step for step in steps[:-keep] if step not in healthy]
+    lasting = {step for step in steps if config.keep_every and step % config.keep_every == 0}
+    return [step for step in steps[: -config.keep] if step not in healthy | lasting]
 
 
 def _plan_files(state: TrainState) -> list[tuple[str, FileContents]]:
@@ -326,6 +328,11 @@ class Start:
     checkpoint: Checkpoint | None = None
     pretrained: Pretrained | None = None
 
+    @property
+    def phase_index(self) -> int:
+        """Of the step that follows it."""
+        return self.schedule.config.phase_index(self.earlier.steps + 1)
+
     def weights(self, config: RunConfig, parameters: dict[str, ParameterInfo]) -> WeightSource:
         source = self.checkpoint or self.pretrained
         return source.weight if source else InitialWeights(config.model, parameters, config.train.seed)
@@ -333,7 +340,7 @@ class Start:
     def restore(self, state: TrainState) -> None:
         """The engine has the weights already. This checks them, and loads everything else."""
         if self.checkpoint:
-            _load_all_but_weights(state, self.checkpoint)
+            _load_all_but_weights(state, self.checkpoint, self.schedule.config.at_step(self.checkpoint.step).model)
         elif self.pretrained:
             _check_pretrained(state.engine, self.pretrained)
 
@@ -368,19 +375,24 @@ def start_after(job: Job, step: int, schedule: RunSchedule) -> Start:
     return Start(schedule, earlier, pretrained=find_pretrained(name) if name else None)
 
 
+def _has_same_rope(model: ModelConfig, trained: ModelConfig) -> bool:
+    """With other angles, the same weights give other logits than their fingerprint has."""
+    return all(getattr(model, key) == getattr(trained, key) for key in ROPE_KEYS)
+
+
 def _check_pretrained(engine: ZeroEngine, source: Pretrained) -> None:
     source.refuse_unused(shard.name for shard in engine.shards)
-    ours, theirs = engine.config.model, source.config
-    if (ours.rope_theta, ours.rope_scaling) == (theirs.rope_theta, theirs.rope_scaling):
+    if _has_same_rope(engine.config.model, source.config):
         check_fingerprint(engine, stored_fingerprint(source.checkpoint_index or {}), source.name)
 
 
-def _load_all_but_weights(state: TrainState, checkpoint: Checkpoint) -> None:
+def _load_all_but_weights(state: TrainState, checkpoint: Checkpoint, trained: ModelConfig) -> None:
     shards = state.engine.shards
     if surplus := sorted(set(checkpoint.weight_names) - {shard.name for shard in shards}):
         raise InputError(f"{checkpoint.path} has {surplus[0]}, which the model lacks. Use the config that made it.")
-    check_fingerprint(state.engine, stored_fingerprint(checkpoint.index), checkpoint.path)
 
+    if _has_same_rope(state.engine.config.model, trained):
+        check_fingerprint(state.engine, stored_fingerprint(checkpoint.index), checkpoint.path)
     state.load_counters(checkpoint.index["guard"])
     optimizer = state.optimizer
     optimizer.load_other_state(checkpoint.other_optimizer_state())

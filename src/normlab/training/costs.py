@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from normlab.configs.schema import ModelConfig, RunConfig
+from normlab.configs.model_schema import ModelConfig
+from normlab.configs.schema import RunConfig
 from normlab.model.init import describe_parameters
 from normlab.util.errors import InputError, suggest
 
@@ -56,7 +57,12 @@ class Speed:
         train = config.train
         step_s = self.step_seconds(config, token_flops, ranks) * (self.compiled_share if is_compiled else 1)
         evaluated_tokens = math.ceil(train.steps / (train.eval_every or train.steps)) * train.eval_tokens
-        return self.start_s + train.steps * step_s + evaluated_tokens * token_flops / self.flops / ranks / 3
+        # Counted in steps of the first phase.
+        return (
+            self.start_s
+            + config.tokens / config.batch_tokens * step_s
+            + evaluated_tokens * token_flops / self.flops / ranks / 3
+        )
 
 
 def spelled_as_listed(given: str, also: Sequence[str] = ()) -> str:
@@ -97,7 +103,8 @@ def _block_params(model: str) -> int:
 def flops_per_token(config: ModelConfig, vocab_size: int) -> int:
     """Of the matrix products, forward and backward. Attention counts in full, as in PaLM's and nanoGPT's MFU."""
     matrices = sum(each.size for each in describe_parameters(config, vocab_size).values() if each.role == "matrix")
-    return 6 * (matrices + vocab_size * config.d_model) + 12 * config.n_layer * config.d_model * config.seq_len
+    keys = sum(min(window or config.seq_len, config.seq_len) for window in config.windows)
+    return 6 * (matrices + vocab_size * config.d_model) + 12 * config.attention_width * keys
 
 
 def assumed_link_gb_per_s(ranks: int) -> float:

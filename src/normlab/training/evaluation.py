@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from normlab.data.batches import PADDING
+from normlab.data.tasks import Task, TaskScore
+from normlab.hf.task_scores import score_requests, task_score
 from normlab.model.sampling import Sampling, sample
 from normlab.runs.fingerprint import Fingerprint
 from normlab.training.preflight import Job
@@ -20,6 +22,10 @@ def evaluate(job: Job, engine: ZeroEngine) -> Json:
     val_rows = job.val_rows
     results: Json = {"val_loss": mean_loss(engine, val_rows)}
     results |= {f"val_loss_{name}": mean_loss(engine, rows) for name, rows in job.named_validation.items()}
+    for task in job.tasks:
+        score = score_task(engine, task)
+        results[f"task_{task.name}_accuracy"] = score["accuracy"]
+        results[f"task_{task.name}_bits_per_byte"] = score["bits_per_byte"]
     monitor = job.config.monitor
     if monitor.every and monitor.sample_tokens:
         prompt = val_rows[0, :4][val_rows[0, :4] != PADDING].tolist()
@@ -40,6 +46,16 @@ def mean_loss(engine: ZeroEngine, rows: np.ndarray) -> float:
         for micro_batch in split_rows(mine, engine.micro_batch_size, group.device):
             total += engine.summed_loss(micro_batch)
     return group.sum(total).item() / int((rows[:, 1:] != PADDING).sum())
+
+
+def score_task(engine: ZeroEngine, task: Task) -> TaskScore:
+    group = engine.group
+
+    def add_up(scores: Tensor) -> Tensor:
+        return group.sum(scores.to(group.device))
+
+    with engine.inference(eager=True):
+        return task_score(task, score_requests(task, engine.answer_scores, group.rank, group.world_size, add_up))
 
 
 def continue_tokens(engine: ZeroEngine, prompt: list[int], count: int) -> list[int]:

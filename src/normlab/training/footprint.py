@@ -7,8 +7,9 @@ from functools import cached_property
 
 import torch
 
-from normlab.configs.schema import ModelConfig, RunConfig
-from normlab.model.attention import Scope, rope_angles
+from normlab.configs.model_schema import ModelConfig
+from normlab.configs.schema import RunConfig
+from normlab.model.attention import Scope
 from normlab.model.decoder import build_block
 from normlab.model.init import describe_parameters
 from normlab.model.roles import ParameterInfo
@@ -28,6 +29,7 @@ NCCL_BYTES = 2 << 30
 HEAP_SLACK = 1.4  # the holes between the tensors that common.memory keeps on the heap
 BUCKET_ELEMENTS = 16_000_000  # of an exchange of gradients. A larger matrix, such as any of 7B's, goes without a copy
 USABLE_SHARE = {"cpu": 0.8, "cuda": 0.9}  # of the memory. The rest is for the estimate's error and for fragments
+WRITTEN_OUT_BYTES = 20  # for each attention logit of the one block that is under way, where no kernel fuses them
 ROOMY = 400  # a block keeps far fewer bytes than this for each token and channel
 
 
@@ -146,6 +148,8 @@ class Footprint:
         blocks = model.n_layer * self._streams * stream + block if recompute else model.n_layer * block
         if self.device == "cpu" and model.n_layer * stream < LARGE_STREAM_BYTES:
             blocks *= HEAP_SLACK
+        if model.attention_softcap and self.config.train.flash_attn is not True:
+            blocks += WRITTEN_OUT_BYTES * tokens * model.n_head * model.seq_len
         monitor = 16 * min(tokens * model.n_head * model.seq_len, LOGITS_AT_ONCE[self.device])
         logits = min(tokens, tokens_at_once(self.vocab_size, self.device)) * self.vocab_size
         head_gradient = 4 * self.vocab_size * model.d_model
@@ -161,12 +165,12 @@ class Footprint:
         last = model.n_layer - 1
         matrices = [each for each in self._parameters if each.block == last and each.role == "matrix"]
         outputs = sum(each.shape[0] for each in matrices)
-        inputs = 3 * model.d_model + model.mlp_width
+        inputs = 2 * model.d_model + model.attention_width + model.mlp_width
         layout = model.block_layouts[last]
         if not {"output", "sum"} & set(layout.mlp) and not layout.residual_gain:
             outputs -= model.d_model  # the MLP's is only added to the stream
         if model.qk_norm != "none" or "qkv" in layout.attention:  # they are kept before the norm and after it
-            outputs += model.d_model + 2 * model.kv_heads * model.head_dim
+            outputs += model.attention_width + 2 * model.kv_heads * model.head_size
         itemsize = DTYPES[self.precision].itemsize
         stream_and_masks = (6 if model.dropout else 4) * model.d_model
         casts = 0 if self.precision == "fp32" else 2 * sum(each.size for each in matrices)
@@ -193,7 +197,7 @@ class Footprint:
 
     def _trace(self, rows: int) -> int:
         """On tensors without data, so a model of any size takes a moment. Flash attention is assumed."""
-        model = self.config.model.model_copy(update={"attention_dropout": 0.0})
+        model = self.config.model.model_copy(update={"attention_dropout": 0.0, "sliding_window": None})
         streams = (self._streams,) if self._streams > 1 else ()
         kept: dict[int, torch.UntypedStorage] = {}
 
@@ -216,4 +220,4 @@ class Footprint:
 
 
 def _scope_of(model: ModelConfig) -> Scope:
-    return Scope(rope_angles(torch.arange(model.seq_len), model) if model.position == "rope" else None)
+    return Scope().with_rope(torch.arange(model.seq_len), model)

@@ -93,6 +93,20 @@ def choose_setup(
     )
 
 
+def warn_of_larger_phases(later: list[RunConfig], setup: Setup, vocab_size: int, group: ProcessGroup) -> None:
+    """Now, and not days into the run."""
+    if setup.device.type != "cuda":
+        return
+    memory = gpu_memory(setup.device)
+    for config in later:
+        footprint = Footprint(config, vocab_size, "cuda", setup.precision, group.world_size)
+        if not footprint.fits(memory, *own_layout(footprint, memory)):
+            log.warning(
+                f"The phase with a context of {config.model.seq_len:,} may not fit these GPUs. See `normlab plan`, "
+                "and give that phase train.activation_checkpointing: true."
+            )
+
+
 def apply_setup(config: RunConfig, setup: Setup) -> None:
     """The settings that are the whole process's."""
     torch.set_num_threads(setup.threads)

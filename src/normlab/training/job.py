@@ -17,6 +17,7 @@ from normlab.configs.plugin_source import imported_modules, is_installed
 from normlab.configs.registry import Plugin
 from normlab.configs.schema import RunConfig
 from normlab.data.hub import pinned_in
+from normlab.data.tasks import describe_score, open_task
 from normlab.diagnostics.post_mortem import describe
 from normlab.hf.pretrained import with_pretrained_shape
 from normlab.runs.folder import RunFolder
@@ -65,6 +66,8 @@ def prepare_only(config: RunConfig) -> str:
         config = with_pretrained_shape(config)
         corpus = checked_corpus(folder, config)
         named_validation_rows(config, corpus)
+        for name, path in config.train.tasks.items():
+            open_task(name, path, corpus.tokenizer, None, config.model.seq_len)
     tokens = sum(len(part.train) for part in corpus.parts)
     places = ", ".join(str(part.folder) for part in corpus.parts)
     return f"{tokens:,} training tokens are ready in {places}. Train with the same arguments, less --prepare-only."
@@ -208,6 +211,7 @@ def _outcome(config: RunConfig, summary: Json) -> str:
     verdict = summary["verdict"] or NO_VERDICT
     pruned = " (pruned)" if summary["status"] == "pruned" else ""
     lines = [f"{config.out_dir}: {verdict} after {summary['steps']:,} steps{pruned}: {summary['verdict_reason']}."]
+    lines += [describe_score(name, score) for name, score in (summary.get("tasks") or {}).items()]
     lines += map(str, recoveries_of(summary))
     if summary["post_mortem"]:
         lines += describe(summary["post_mortem"])

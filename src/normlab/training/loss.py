@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normlab.data.batches import PADDING
-from normlab.model.attention import Documents, RopeAngles, Scope, rope_angles
-from normlab.model.decoder import Decoder, soft_capped
+from normlab.hf.task_scores import answer_scores
+from normlab.model.attention import Documents, Scope, soft_capped
+from normlab.model.decoder import Decoder
 from normlab.runs.fingerprint import masked_scope
 from normlab.training.cpu_kernels import product, takes_onednn
 from normlab.util import torch_internals
@@ -31,7 +32,7 @@ class Objective(nn.Module):
         self.model = model
         self.dtype = dtype
         self.end_id = end_id
-        self._rope_angles: dict[int, RopeAngles] = {}
+        self._ropes: dict[int, Scope] = {}  # by the length
         # Compiling may replace these two.
         self.stream: Callable[[Tensor, Scope], Tensor] = model.stream
         self.score: Score = Loss(model.vocab_size, model.config.logit_softcap, z_loss).score
@@ -46,10 +47,13 @@ class Objective(nn.Module):
             return Scope(documents=documents)
         return Scope(mask=documents.mask(), documents=documents)
 
-    def forward(self, rows: Tensor, logits_only: bool = False, in_fp32: bool = False) -> Tensor:
+    def forward(
+        self, rows: Tensor, logits_only: bool = False, in_fp32: bool = False, is_scored: Tensor | None = None
+    ) -> Tensor:
         """For rows of seq_len + 1 tokens on the host: the summed cross-entropy, and the sum that is minimised.
 
-        With `logits_only`, the logits. They come through here too, since ZeRO 3 gathers weights only inside the engine.
+        With `logits_only`, the logits, and with `is_scored`, a task's scores. They come through here too, since ZeRO 3
+        gathers weights only inside the engine.
         """
         device = self._device
         if in_fp32:  # the logits, as a model that is loaded later computes them
@@ -61,8 +65,10 @@ class Objective(nn.Module):
         with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
             if logits_only:
                 return self.model(rows, scope)
+            if is_scored is not None:
+                return answer_scores(self.model, rows, is_scored.to(device), scope)
             tokens = rows[:, :-1].clamp(min=0)
-            stream = self.stream(tokens, scope._replace(rope=self._rope(tokens.size(1)))).flatten(0, 1)
+            stream = self.stream(tokens, self._with_rope(scope, tokens.size(1))).flatten(0, 1)
         targets = rows[:, 1:].flatten()
         learns = torch.is_grad_enabled()
 
@@ -75,12 +81,11 @@ class Objective(nn.Module):
     def _device(self) -> torch.device:
         return next(self.model.parameters()).device  # by its name, ZeRO 3 would gather a parameter for this module
 
-    def _rope(self, time: int) -> RopeAngles | None:
+    def _with_rope(self, scope: Scope, time: int) -> Scope:
         """Inside a graph, the angles would be computed again in every kernel that uses them."""
-        config = self.model.config
-        if config.position == "rope" and time not in self._rope_angles:
-            self._rope_angles[time] = rope_angles(torch.arange(time, device=self._device), config)
-        return self._rope_angles.get(time)
+        if time not in self._ropes:
+            self._ropes[time] = Scope().with_rope(torch.arange(time, device=self._device), self.model.config)
+        return scope._replace(rope=self._ropes[time].rope, local_rope=self._ropes[time].local_rope)
 
 
 @dataclass(frozen=True)

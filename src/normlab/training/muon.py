@@ -68,6 +68,7 @@ class Muon:
     @torch.no_grad()
     def step(self, lr: float) -> None:
         beta = self.config.muon_momentum
+        lr *= self.config.lr_scale_of("matrix")
         for batch in self.batches:
             shape = batch[0].shape
             rows = math.ceil(len(batch) / self.ranks) * self.ranks
@@ -83,7 +84,7 @@ class Muon:
             for row, shard in mine:
                 weights = shard.within(shard.master)
                 update = updates[row, shard.start : shard.start + shard.size].to(weights.device)
-                weights.mul_(1 - lr * self.config.decay).sub_(update, alpha=rate)
+                weights.mul_(1 - lr * self.config.decay_of("matrix")).sub_(update, alpha=rate)
 
     def _orthogonalised(self, flat: Tensor, shape: tuple[int, ...]) -> Tensor:
         """`flat` has a row per matrix, with this rank's parts of them and zeros elsewhere."""
@@ -99,30 +100,32 @@ class Muon:
 
 
 @torch.library.custom_op("normlab::largest_logits", mutates_args=())
-def largest_logits(q: Tensor, k: Tensor, documents: Tensor | None) -> Tensor:
+def largest_logits(q: Tensor, k: Tensor, documents: Tensor | None, window: int | None) -> Tensor:
     """Of each head. It is an operator of its own, so that the compiler does not unroll its loop."""
     with torch.autocast(q.device.type, enabled=False):
-        parts = attention_logits(q, k, documents)
+        parts = attention_logits(q, k, documents, window)
         return torch.stack([logits.amax((0, 2, 3)) for logits in parts]).amax(0)
 
 
 @largest_logits.register_fake
-def _(q: Tensor, k: Tensor, documents: Tensor | None) -> Tensor:
+def _(q: Tensor, k: Tensor, documents: Tensor | None, window: int | None) -> Tensor:
     return q.new_empty(q.size(1), dtype=torch.float32)
 
 
 class WatchedSDPA(nn.Module):
     """Attention's mixing, which also keeps each head's largest logit over a step's micro-batches."""
 
-    def __init__(self, sdpa: nn.Module, heads: int, device: torch.device) -> None:
+    def __init__(self, sdpa: nn.Module, window: int | None, heads: int, device: torch.device) -> None:
         super().__init__()
         self.sdpa = sdpa
+        self.window = window
         self.largest = torch.zeros(heads, device=device)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:
         if torch.is_grad_enabled():  # not in an evaluation
             documents = None if scope.documents is None else scope.documents.numbers
-            self.largest.copy_(torch.maximum(self.largest, largest_logits(q.detach(), k.detach(), documents)))
+            largest = largest_logits(q.detach(), k.detach(), documents, self.window)
+            self.largest.copy_(torch.maximum(self.largest, largest))
         return self.sdpa(q, k, v, scope)
 
 
@@ -136,7 +139,8 @@ class QkClip:
         if not attentions or not all(isinstance(each.query_norm, nn.Identity) for each in attentions.values()):
             raise InputError("optim.qk_clip needs blocks with normlab.Attention, and no QK-norm. Set it to null.")
         for name, attention in attentions.items():
-            attention.sdpa = self.watched[name] = WatchedSDPA(attention.sdpa, self.config.n_head, group.device)
+            watched = WatchedSDPA(attention.sdpa, attention.window, self.config.n_head, group.device)
+            attention.sdpa = self.watched[name] = watched
 
     def finish_step(self, shards: list["Shard"], is_skipped: bool) -> int:
         """After the update, on every rank. Returns how many heads it clipped. It syncs with the host."""

@@ -63,7 +63,7 @@ def torch_optimizer_of(config: OptimConfig) -> tuple[type[torch.optim.Optimizer]
 
 
 def takes_muon(config: OptimConfig, parameter: ParameterInfo) -> bool:
-    return config.name == "muon" and parameter.role == "matrix" and len(parameter.shape) == 2
+    return config.name == "muon" and parameter.is_hidden_matrix and len(parameter.shape) == 2
 
 
 def moment_names(config: OptimConfig, parameter: ParameterInfo) -> tuple[str, ...]:
@@ -78,16 +78,16 @@ def moment_names(config: OptimConfig, parameter: ParameterInfo) -> tuple[str, ..
 
 
 def parameter_groups(config: RunConfig, tensors: Iterable[tuple[ParameterInfo, Tensor]]) -> list[Json]:
-    """By weight decay, and by the rules of muP or of a proxy."""
+    """By `optim.groups`, by weight decay, and by the rules of muP or of a proxy."""
     optim = config.optim
     groups: dict[tuple, Json] = {}
     for parameter, tensor in tensors:
         scaling = scaling_of(config.model, parameter)
-        decay = optim.decay * scaling.l2 if optim.name == "adam" else optim.decay / scaling.lr
+        decay = optim.decay_of(parameter.role)
         settings = {
-            "lr_scale": scaling.lr,
+            "lr_scale": scaling.lr * optim.lr_scale_of(parameter.role),
             "eps": optim.eps * scaling.eps,
-            "weight_decay": decay if parameter.decays else 0.0,
+            "weight_decay": decay * scaling.l2 if optim.name == "adam" else decay / scaling.lr,
         }
         # A plug-in may have a decay of its own, which must spare the same parameters.
         key = (*settings.values(), bool(optim.plugin_sha256) and parameter.decays)

@@ -7,8 +7,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.plugins import OPTIMIZER_SETTINGS, settings_taken_by
-from normlab.configs.schema import ModelConfig, OptimConfig, RunConfig
+from normlab.configs.schema import OptimConfig, RunConfig
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
 from normlab.model.roles import ParameterInfo, describe
@@ -241,7 +242,12 @@ def _shrunk(config: ModelConfig) -> ModelConfig:
     changes: dict[str, int | None] = {"n_layer": min(config.n_layer, MAX_BLOCKS)}
     if config.d_model > MAX_WIDTH:
         heads = min(config.n_head, 4)
-        changes |= {"n_head": heads, "n_kv_head": None, "d_model": heads * config.head_dim, "d_ff": None}
+        changes |= {
+            "n_head": heads,
+            "n_kv_head": None,
+            "d_model": heads * (config.d_model // config.n_head),
+            "d_ff": None,
+        }
     return config.model_copy(update=changes)
 
 

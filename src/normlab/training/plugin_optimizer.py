@@ -134,6 +134,8 @@ class PluginOptimizer(ShardOptimizer):
         options = {key: values[key] for key in settings_taken_by(kind)}
         if "lr" in inspect.signature(kind).parameters:
             options["lr"] = optim.lr
+        if "weight_decay" not in options and any(group.weight_decay is not None for group in optim.groups.values()):
+            raise InputError(f"The optimizer {optim.name} takes no weight_decay. Leave it out of optim.groups.")
         decaying = {id(self.views[shard.name]) for shard in self.shards if shard.parameter.decays}
         for group in groups:
             if "eps" not in options:

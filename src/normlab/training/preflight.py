@@ -12,19 +12,22 @@ import numpy as np
 
 from normlab.configs import deepspeed_section, plugins
 from normlab.configs.loading import flatten
+from normlab.configs.model_schema import GPT2_STD, ModelConfig
+from normlab.configs.phases import LAYOUT_KEYS
 from normlab.configs.placements import PLACEMENTS
-from normlab.configs.schema import DataConfig, ModelConfig, RunConfig
-from normlab.data.batches import PADDING, Batches, evaluation_rows, validation_rows
+from normlab.configs.schema import DataConfig, RunConfig
+from normlab.data.batches import PADDING, Batches, batches_by_phase, evaluation_rows, validation_rows
 from normlab.data.corpus import Corpus, is_prepared, refuse_idle_settings
 from normlab.data.files import SourceFile
 from normlab.data.hub import with_retries
 from normlab.data.sources import held_out_files
+from normlab.data.tasks import Task, open_task, read_questions
 from normlab.hf.eval_texts import open_chunks
-from normlab.hf.pretrained import tokenizer_to_keep, with_pretrained_shape
+from normlab.hf.pretrained import find_pretrained, tokenizer_to_keep, with_pretrained_shape
 from normlab.runs.checkpoint import find_checkpoint
 from normlab.runs.folder import RunFolder
 from normlab.runs.migrate import stored_corpus
-from normlab.training.schedule import learning_rate
+from normlab.training.schedule import RunSchedule, learning_rate
 from normlab.util.errors import InputError
 from normlab.util.files import Settings
 
@@ -33,7 +36,7 @@ log = logging.getLogger(__name__)
 MICRO_BATCH_TOKENS = 16_384
 MAX_BYTES_A_RANK = 2e12  # of weights and gradients
 # What makes a run the run it is. The other keys say how it is executed, and may change on resuming.
-_IDENTITY = ("model.", "optim.", "schedule.", "train.batch_size", "train.seed", "train.document_mask")
+_IDENTITY = ("model.", "optim.", "schedule.", "train.batch_size", "train.phases", "train.seed", "train.document_mask")
 _IDENTITY_OF_A_START = ("train.start_from", "train.weights_from")
 # What a checkpoint's tensors depend on.
 _INHERITED = ("model.", "optim.name", "optim.plugin_sha256", "optim.momentum")
@@ -51,14 +54,19 @@ class Job:
     config: RunConfig
     folder: RunFolder
     corpus: Corpus
-    batches: Batches
+    batches: Batches  # of its first phase
     validation: Corpus  # the same parts, in the shares that its `val_loss` has had from the first step
     named_validation: dict[str, np.ndarray] = field(default_factory=dict)
+    tasks: list[Task] = field(default_factory=list)
+    model_type: str | None = None  # of the Hugging Face model that it trains on from
 
     @cached_property
     def val_rows(self) -> np.ndarray:
         config = self.config
         return self.batches.started(validation_rows(self.validation, config.model.seq_len, config.train.eval_tokens))
+
+    def batches_by_phase(self, schedule: RunSchedule) -> list[Batches]:
+        return batches_by_phase(self.corpus, self.config, self.batches.start_id, schedule.sequences)
 
     def is_done(self) -> bool:
         return self.folder.is_done() and self.folder.config().train.steps == self.config.train.steps
@@ -66,9 +74,12 @@ class Job:
 
 def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfig], Corpus] | None = None) -> Job:
     config = with_pretrained_shape(config)
-    if conflicts := deepspeed_section.conflict_message(config, world_size):
-        raise InputError(conflicts)
-    choose_micro_batch_size(config, world_size)
+    for phase in config.phase_configs:
+        if conflicts := deepspeed_section.conflict_message(phase, world_size):
+            raise InputError(conflicts)
+        choose_micro_batch_size(phase, world_size)
+    for path in config.train.tasks.values():  # before the corpus is prepared, which may take hours
+        read_questions(Path(path).expanduser())
     _report_idle_options(config.model)
     _refuse_huge_model(config, world_size)
     if config.monitor.wandb and not find_spec("wandb"):
@@ -78,13 +89,16 @@ def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfi
     folder = RunFolder(Path(config.out_dir).expanduser())
     corpus = checked_corpus(folder, config, open_data)
     start_id = _start_id(folder, config, corpus)
-    batches = Batches(corpus, config.model.seq_len, config.train.batch_size, config.train.seed, start_id)
+    batches = batches_by_phase(corpus, config, start_id, config.sequences_until)[0]
     if config.train.start_from and not folder.checkpoint_steps():
         _check_start(config, corpus)
     if config.train.document_mask and corpus.tokenizer.end_id is None:
         raise InputError("train.document_mask needs an end token. Name the tokens' tokenizer in data.tokenizer.")
     named = {name: batches.started(rows) for name, rows in named_validation_rows(config, corpus).items()}
-    return Job(config, folder, corpus, batches, _validation_mixture(folder, config, corpus), named)
+    seq_len = config.model.seq_len
+    tasks = [open_task(name, path, corpus.tokenizer, start_id, seq_len) for name, path in config.train.tasks.items()]
+    validation = _validation_mixture(folder, config, corpus)
+    return Job(config, folder, corpus, batches, validation, named, tasks, _model_type(folder, config))
 
 
 def checked_corpus(
@@ -139,6 +153,12 @@ def _start_id(folder: RunFolder, config: RunConfig, corpus: Corpus) -> int | Non
         return earlier.summary().start_id
     conventions = tokenizer_to_keep(config, corpus.tokenizer).conventions if config.train.weights_from else None
     return conventions.start_id if conventions else None
+
+
+def _model_type(folder: RunFolder, config: RunConfig) -> str | None:
+    if earlier := _earlier_run(folder, config):
+        return earlier.summary().model_type
+    return find_pretrained(config.train.weights_from).model_type if config.train.weights_from else None
 
 
 def _known_tokens(folder: RunFolder, config: RunConfig) -> str | None:
@@ -222,6 +242,8 @@ def choose_micro_batch_size(config: RunConfig, world_size: int) -> int:
 def _report_idle_options(model: ModelConfig) -> None:
     if "init" in model.model_fields_set and model.init != model.init_scheme:
         log.warning(f"model.init={model.init} is not used: {model.placement} has its own, from {model.init_scheme}.")
+    if model.init_scheme == "xavier" and model.init_std != GPT2_STD:
+        raise InputError(f"{model.placement} brings its own init, from xavier. Leave out model.init_std.")
     if model.placement in PLACEMENTS and model.layout != PLACEMENTS[model.placement]:
         log.warning(f"{model.placement} is the row in model.custom_placements, not the built-in one of that name.")
     if model.output_gain != 1 and "output" not in (*model.layout.attention, *model.layout.mlp):
@@ -258,6 +280,9 @@ def _changed_plugin(earlier: RunConfig, config: RunConfig) -> str | None:
 
 def _differences(earlier: RunConfig, config: RunConfig, prefixes: tuple[str, ...]) -> str:
     before, now = (flatten(each.model_dump(mode="json")) for each in (earlier, config))
+    for settings in (before, now):
+        phases = settings["train.phases"]
+        settings["train.phases"] = [{key: each[key] for key in each if key not in LAYOUT_KEYS} for each in phases]
     keys = [key for key in {**before, **now} if key.startswith(prefixes) and before.get(key) != now.get(key)]
     return "; ".join(f"{key} was {before.get(key)}, now {now.get(key)}" for key in keys)
 
@@ -285,7 +310,7 @@ def _check_extension(folder: RunFolder, config: RunConfig) -> None:
 
 def _check_start(config: RunConfig, corpus: Corpus) -> None:
     parent, checkpoint = find_checkpoint(Path(str(config.train.start_from)).expanduser(), checked=None)
-    problem = _differences(parent.config(), config, _INHERITED)
+    problem = _differences(parent.config().at_step(checkpoint.step), config.at_step(checkpoint.step), _INHERITED)
     if changed := _changed_plugin(parent.config(), config):
         problem = f"the code of its {changed} has changed, and {parent.path / plugins.FOLDER} has the plug-in as it was"
     if parent.summary()["tokenizer_sha256"] != corpus.tokenizer.sha256:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from normlab.data.batches import bigram_loss, mean_unigram_loss
+from normlab.data.tasks import TaskScore
 from normlab.diagnostics.alarms import OnsetTracker
 from normlab.diagnostics.post_mortem import conclude, with_recoveries
 from normlab.diagnostics.verdict import RULE_VERSION
@@ -39,7 +40,7 @@ class Recorder(RunWriter):
     ) -> None:
         self.job = job
         self.mirror = mirror
-        self._tokens_per_step = job.config.batch_tokens
+        self._tokens_per_step = job.config.at_step(past.steps + 1).batch_tokens
         self._tracker = OnsetTracker()
         metadata["verdict_rule"] = RULE_VERSION
         super().__init__(job.folder, job.config, metadata, past, writes)
@@ -71,10 +72,19 @@ class Recorder(RunWriter):
         return f"loss {row['loss']:.3f}{val} lr {row['lr']:.2g} grad {row['grad_norm']:.3g} {speed:,.0f} tok/s"
 
     def summarise(self, status: str, **fields: object) -> Summary:
-        summary = super().summarise(status, **fields)
+        summary = super().summarise(status, **fields, tasks=self._task_scores())
         if self.mirror:
             self.mirror.summarise(dict(summary))
         return summary
+
+    def _task_scores(self) -> dict[str, TaskScore]:
+        """Only those of the last step, so that none outlives the weights that earned it."""
+        row = self.last_row
+        return {
+            task.name: task.score(row[f"task_{task.name}_accuracy"], row[f"task_{task.name}_bits_per_byte"])
+            for task in self.job.tasks
+            if f"task_{task.name}_accuracy" in row
+        }
 
     def onsets(self) -> list[int]:
         return self._tracker.onsets(self.history)
@@ -104,7 +114,7 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule) -> Json:
     val_rows = job.val_rows
     config = job.config
     setup = engine.setup
-    epochs = job.batches.epochs(schedule.sequences(config.train.steps) / config.train.batch_size)
+    epochs = job.batches_by_phase(schedule)[-1].epochs()
     proxy = f", as a proxy of width {config.model.proxy_width:,}" if config.model.proxy_width else ""
     log.info(
         f"{config.model.placement}, {config.model.norm}, {config.model.init_scheme} init{proxy}: "
@@ -112,6 +122,10 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule) -> Json:
         f"{engine.group.world_size} {setup.device.type} rank(s) with {setup.threads} thread(s), "
         f"ZeRO {setup.zero_stage}, {setup.precision}{', compiled' if setup.compile else ''}"
     )
+    if config.train.phases:
+        own = engine.config
+        shares = f", data.weights {own.data.weights}" if own.data.weights else ""
+        log.info(f"This phase has batches of {own.train.batch_size:,} × {own.model.seq_len:,} tokens{shares}.")
     if config.data.max_tokens and max(epochs) > 1:
         log.warning(f"The run repeats its data, which data.max_tokens cuts at {config.data.max_tokens:,} tokens.")
     return {
@@ -124,7 +138,9 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule) -> Json:
         "lineage": run_lineage(config),
         **schedule.as_json(),
         "planned_steps": config.train.steps,
-        "flops_per_token": flops_per_token(config.model, job.corpus.tokenizer.vocab_size),
+        "planned_tokens": schedule.tokens(config.train.steps),
+        "model_type": job.model_type,
+        "flops_per_token": flops_per_token(engine.config.model, job.corpus.tokenizer.vocab_size),
         "peak_flops": _peak_flops(engine),
         "device": setup.device.type,
         "world_size": engine.group.world_size,
@@ -155,7 +171,7 @@ def _shared_bigram_loss(job: Job, group: ProcessGroup, val_rows: np.ndarray) -> 
 
 @contextmanager
 def mirroring(job: Job, is_main: bool, metadata: Json, earlier: EarlierSteps) -> Iterator[WandbMirror | None]:
-    """The W&B run's id goes into the `facts`, and with them into the summary, where a resumed run finds it."""
+    """The W&B run's id goes into the `metadata`, and with it into the summary, where a resumed run finds it."""
     project = job.config.monitor.wandb
     stored_id = metadata["wandb_id"] = job.folder.summary().wandb_id if job.folder.exists() else None
     if not (project and is_main):

@@ -36,13 +36,17 @@ FIRST_RESTART_FACTOR = 2.5  # the warmup does most of the curing
 CREEP_FACTOR = 10  # a rising rate turns the loss upward at about this many times the best rate
 
 
-def train_with_recovery(new_trainer: Callable[[Start], "Trainer"], start: Start) -> Summary:
-    """Trains to the end, and begins again from a checkpoint after each divergence that it can cure."""
+def train_with_recovery(new_trainer: Callable[[Start], "Trainer"], start: Start) -> Summary | Start:
+    """Trains, and begins again from a checkpoint after each divergence that it can cure, until it leaves the phase."""
     while True:
-        outcome = _train_until_divergence(new_trainer(start))
-        if isinstance(outcome, Summary):
+        trainer = new_trainer(start)
+        outcome = _train_until_divergence(trainer)
+        if isinstance(outcome, Summary) or outcome.phase_index != start.phase_index:
             return outcome
         start = outcome
+        parameters = {shard.name: shard.parameter for shard in trainer.engine.shards}
+        trainer.engine.load_weights(start.weights(trainer.config, parameters))
+        del trainer  # with its optimizer's state, before the next is made
 
 
 def _train_until_divergence(trainer: "Trainer") -> Summary | Start:
@@ -65,9 +69,7 @@ def _train_until_divergence(trainer: "Trainer") -> Summary | Start:
                 recorder.add_val_loss(mean_loss(engine, job.val_rows))
             return recorder.finish(gave_up, is_past_recovery=True)
 
-    start = start_after(job, schedule.recoveries[-1].checkpoint, schedule)
-    engine.load_weights(start.weights(job.config, {shard.name: shard.parameter for shard in engine.shards}))
-    return start
+    return start_after(job, schedule.recoveries[-1].checkpoint, schedule)
 
 
 @dataclass(frozen=True)
@@ -109,11 +111,17 @@ class RecoveryPolicy:
         if is_non_finite:
             return Divergence("non_finite", step, max(min(now.last_good_step, step - MAX_BAD_STEPS), 0))
         if now.has_stayed_up:
-            return Divergence("rise", step, now.last_good_step if has_learned else 0, turning_step(losses))
+            return Divergence(
+                "rise",
+                step,
+                now.last_good_step if has_learned else 0,
+                turning_step(history.curve().without_planned_jumps(losses)),
+            )
         return Divergence("stall", step, 0) if now.best_level > learned_below and self._has_stalled(history) else None
 
     def _trend(self, history: History) -> LossTrend:
-        return loss_trend(history.losses, self.steps, history.curve().comparable_after())
+        curve = history.curve()
+        return loss_trend(curve.without_planned_jumps(curve.losses), self.steps, curve.comparable_after())
 
     def _has_stalled(self, history: History) -> bool:
         """Not before half of a short run: slow starters sit at the unigram loss for long, and then learn."""

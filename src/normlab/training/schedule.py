@@ -5,7 +5,8 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 
-from normlab.configs.schema import MAX_COUNT, RunConfig
+from normlab.configs.fields import MAX_COUNT
+from normlab.configs.schema import RunConfig
 from normlab.runs.curve import Branch
 from normlab.runs.folder import RunFolder
 from normlab.runs.records import Recovery, recoveries_of
@@ -79,7 +80,7 @@ class RunSchedule:
             recoveries = tuple(replace(each, superseded=True) for each in recoveries)
         child = RunSchedule(config, Branch(), recoveries)
         # The same windows at the same batch size get the same batches, so that a replay is exact.
-        is_alike = config.train.batch_size == self.config.train.batch_size
+        is_alike = [each.batch_size for each in config.phases] == [each.batch_size for each in self.config.phases]
         is_alike &= child._windows == self._windows[: len(child._windows)]
         spare = (
             self.branch.spare_sequences
@@ -89,17 +90,25 @@ class RunSchedule:
         new_data_step = step if has_new_data else self.branch.new_data_step
         rewarmup_steps = config.schedule.rewarmup_steps
         branch = Branch(step, self.sequences(step), spare, self.lr_at(step), rewarmup_steps, new_data_step)
+        branch = replace(branch, tokens=self.tokens(step))
         return replace(child, branch=branch)
 
     def sequences(self, step: int) -> int:
         """Those read by the end of this step."""
-        return self.branch.sequences + (step - self.branch.step) * self.config.train.batch_size
+        return self.branch.sequences + self._sequences_in(self.branch.step + 1, step)
+
+    def tokens(self, step: int) -> int:
+        """Those read by the end of this step."""
+        return self.branch.tokens_until(self.config, step)
+
+    def _sequences_in(self, first: int, last: int) -> int:
+        return self.config.sequences_until(last) - self.config.sequences_until(first - 1)
 
     def first_spare(self, step: int) -> int | None:
         """If this step's batch is replaced, the number of the first spare sequence in its place."""
         for index, (first, last) in reversed(list(enumerate(self._windows))):
             if first <= step <= last:
-                return self._spare_before(index) + (step - first) * self.config.train.batch_size
+                return self._spare_before(index) + self._sequences_in(first, step - 1)
         return None
 
     @cached_property
@@ -108,8 +117,7 @@ class RunSchedule:
         return [*self.config.train.skip_steps, *by_recoveries]
 
     def _spare_before(self, index: int) -> int:
-        steps = sum(last - first + 1 for first, last in self._windows[:index])
-        return self.branch.spare_sequences + steps * self.config.train.batch_size
+        return self.branch.spare_sequences + sum(self._sequences_in(*window) for window in self._windows[:index])
 
     def lr_at(self, step: int) -> float:
         if step == self.branch.step:

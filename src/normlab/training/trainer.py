@@ -14,17 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normlab.data.batches import mean_unigram_loss
-from normlab.diagnostics.alarms import is_hopeless
+from normlab.data.batches import Batches, mean_unigram_loss
+from normlab.diagnostics.alarms import SpikeDetector, is_hopeless
 from normlab.model.init import describe_parameters
 from normlab.model.scaling import scaling_of
 from normlab.runs.records import MetricsRow, Summary
 from normlab.runs.wandb_mirror import WandbMirror
 from normlab.training.attention_kernels import KernelWatch
-from normlab.training.checkpoint import CheckpointWriter, Start, TrainState, find_start
+from normlab.training.checkpoint import CheckpointWriter, Start, TrainState, find_start, start_after
 from normlab.training.distributed import ProcessGroup
 from normlab.training.evaluation import evaluate, split_rows
-from normlab.training.hardware import apply_setup, choose_setup, settled_precision
+from normlab.training.hardware import apply_setup, choose_setup, settled_precision, warn_of_larger_phases
 from normlab.training.job import announce_outcome, owning_folder, require_shared_folder
 from normlab.training.launch import Launch, StopRequest
 from normlab.training.monitoring import StepMonitor, Stopwatch, profiling
@@ -85,35 +85,47 @@ def train(job: Job, launch: Launch, stop: StopRequest | None = None) -> int:
     with owning_folder(job, launch), ProcessGroup.joined(launch, config.train.timeout_minutes) as group:
         require_shared_folder(job, group)
         start = find_start(job, group)  # its own checkpoint, another run's, a trained model, or the seed
-        with explaining_exhaustion():
-            engine = _build_engine(job, group, start)
-        metadata = run_metadata(job, engine, start.schedule)
-        with (
-            explaining_exhaustion(engine.micro_batch_size, config.train.activation_checkpointing),
-            closing(engine),
-            mirroring(job, group.is_main, metadata, start.earlier) as mirror,
-            stop.listening(),
-            _without_full_collections(),
-        ):
-            new_trainer = partial(Trainer, job, engine, stop, metadata, mirror)
-            if config.train.recover:
-                summary = train_with_recovery(new_trainer, start)
-            else:
-                with new_trainer(start) as trainer:
-                    summary = trainer.run()
-    return announce_outcome(job, launch, summary)
+        metadata: Json = {}
+        with mirroring(job, group.is_main, metadata, start.earlier) as mirror, stop.listening():
+            outcome = _train_phase(job, group, stop, metadata, mirror, start)
+            while isinstance(outcome, Start):
+                _release_engine()
+                outcome = _train_phase(job, group, stop, metadata, mirror, outcome)
+    return announce_outcome(job, launch, outcome)
+
+
+def _train_phase(
+    job: Job, group: ProcessGroup, stop: StopRequest, metadata: Json, mirror: WandbMirror | None, start: Start
+) -> Summary | Start:
+    """Each phase has an engine of its own, laid out for its batch and context, and starts as a resumed run does."""
+    with explaining_exhaustion():
+        engine = _build_engine(job, group, start)
+    metadata |= run_metadata(job, engine, start.schedule)
+    with (
+        explaining_exhaustion(engine.micro_batch_size, engine.config.train.activation_checkpointing),
+        closing(engine),
+        _without_full_collections(),
+    ):
+        new_trainer = partial(Trainer, job, engine, stop, metadata, mirror)
+        if job.config.train.recover:
+            return train_with_recovery(new_trainer, start)
+        with new_trainer(start) as trainer:
+            return trainer.run()
 
 
 def _build_engine(job: Job, group: ProcessGroup, start: Start) -> ZeroEngine:
     """The model under ZeRO, with the weights that the run starts from."""
-    config = job.config
+    config = job.config.at_step(start.earlier.steps + 1)
     tokenizer = job.corpus.tokenizer
     parameters = describe_parameters(config.model, tokenizer.vocab_size)
     params = sum(parameter.size for parameter in parameters.values())
+    if absent := config.optim.groups.keys() - {parameter.role for parameter in parameters.values()}:
+        raise InputError(f"The model has no parameter with the role {min(absent)}. Leave it out of optim.groups.")
     precision = settled_precision(config, job.folder, group)
     host_ranks = group.ranks_on_this_host()
     setup = choose_setup(config, group.device, params, group.world_size, host_ranks, tokenizer.vocab_size, precision)
     apply_setup(config, setup)
+    warn_of_larger_phases(job.config.phase_configs[start.phase_index + 1 :], setup, tokenizer.vocab_size, group)
     end_id = tokenizer.end_id if config.train.document_mask else None
     return ZeroEngine(config, setup, group, parameters, start.weights(config, parameters), end_id)
 
@@ -134,11 +146,18 @@ class Trainer:
         scaler = LossScaler(config.train.loss_scale if engine.setup.precision == "fp16" else None)
         self.state = TrainState(engine, _build_optimizer(engine), scaler, StepFilter())
         start.restore(self.state)
-        # A proxy logs, and clips by, the gradient norm that the wide model would have.
-        scalings = [scaling_of(config.model, shard.parameter) for shard in engine.shards]
-        self.grad_square_scales = np.array([scaling.grad_squares for scaling in scalings])
+        self.phase_index = start.phase_index
+        self.phase = config.phases[self.phase_index]
+        if start.earlier.steps + 1 == self.phase.first_step:  # its losses and gradients have a level of their own
+            self.state.step_filter.spikes = SpikeDetector()
+        # A proxy logs, and clips by, the wide model's gradient norm. What is frozen has no part in it.
+        parameters = [shard.parameter for shard in engine.shards]
+        is_trained = [config.optim.lr_scale_of(each.role) > 0 for each in parameters]
+        self.grad_square_scales = np.array([scaling_of(config.model, each).grad_squares for each in parameters])
+        self.grad_square_scales *= is_trained
 
-        self.loader = BatchLoader(job, engine.group, self.schedule, engine.micro_batch_size)
+        batches = job.batches_by_phase(self.schedule)[self.phase_index]
+        self.loader = BatchLoader(job, batches, engine.group, self.schedule, engine.micro_batch_size)
         self.monitor = StepMonitor(self.state)
         self.kernel = KernelWatch(config.model, engine.setup, engine.hides_operators)
         self.checkpoints = CheckpointWriter(self.state, job.folder)
@@ -150,7 +169,7 @@ class Trainer:
 
     # The loop
 
-    def run(self) -> Summary:
+    def run(self) -> Summary | Start:
         for _ in self.steps():
             pass
         return self.finish()
@@ -173,7 +192,8 @@ class Trainer:
                 after(self.state, row)
 
             self.has_ended = step == config.train.steps or (may_prune and is_hopeless(recorder.history, config))
-            if self.has_ended or _is_due(step, config.train.eval_every):
+            ends_phase = step == self.phase.last_step
+            if self.has_ended or ends_phase or _is_due(step, config.train.eval_every):
                 row.update(evaluate(self.job, self.engine))
                 clock.restart()
             recorder.metadata["attention_kernel"] = self.kernel.name
@@ -183,10 +203,12 @@ class Trainer:
 
             if step_filter.gave_up:  # the loss or the gradient has stayed non-finite
                 return
-            if self.has_ended or self.must_stop:
+            if self.has_ended or ends_phase or self.must_stop:
                 self.save(step, in_background=False)
                 return
-            is_due = self.must_save or _is_due(step, config.checkpoint.every)
+            is_due = (
+                self.must_save or _is_due(step, config.checkpoint.every) or _is_due(step, config.checkpoint.keep_every)
+            )
             if (is_due and not step_filter.bad_steps) or self.checkpoints.is_wanted(step):
                 self.save(step, in_background=True)
                 clock.restart()
@@ -197,10 +219,15 @@ class Trainer:
         self.checkpoints.save(step, self.recorder.onsets(), in_background, needed)
         self.since_save.restart()
 
-    def finish(self) -> Summary:
+    def finish(self) -> Summary | Start:
+        """The run's summary, or where its next phase starts."""
         self.checkpoints.wait()
         gave_up = self.state.step_filter.gave_up
-        return self.recorder.finish(gave_up) if self.has_ended or gave_up else self.recorder.summarise("interrupted")
+        if self.has_ended or gave_up:
+            return self.recorder.finish(gave_up)
+        if self.must_stop:
+            return self.recorder.summarise("interrupted")
+        return start_after(self.job, len(self.recorder.history), self.schedule)
 
     # One step
 
@@ -219,7 +246,9 @@ class Trainer:
         grad_norm = totals.grad_norm
         lr = self.schedule.lr_at(step)
         row = MetricsRow(step=step, loss=loss, lr=lr, grad_norm=grad_norm, batch_unigram_loss=totals.unigram_loss)
-        row["tokens"] = self.schedule.sequences(step) * config.model.seq_len
+        row["tokens"] = self.schedule.tokens(step)
+        if config.train.phases:
+            row["phase"] = self.phase_index + 1
         if state.scaler.fp16_scale:
             row["loss_scale"] = state.scaler.scale
         skipped = state.step_filter.reason_to_skip(step, loss, grad_norm, state.scaler.scale, config.optim.skip_spikes)
@@ -280,8 +309,10 @@ class Trainer:
 class BatchLoader:
     """Reads each step's batch in a thread, while the step before it runs."""
 
-    def __init__(self, job: Job, group: ProcessGroup, schedule: RunSchedule, micro_batch_size: int) -> None:
-        self.job = job
+    def __init__(
+        self, job: Job, batches: Batches, group: ProcessGroup, schedule: RunSchedule, micro_batch_size: int
+    ) -> None:
+        self.batches = batches
         self.micro_batch_size = micro_batch_size
         self.schedule = schedule
         self.group = group
@@ -292,7 +323,9 @@ class BatchLoader:
     def batch(self, step: int) -> Batch:
         loading = self._next.get(step) or self._thread.submit(self._load, step)
         batch = loading.result()
-        self._next = {step + 1: self._thread.submit(self._load, step + 1)}
+        config = self.schedule.config
+        if config.phase_index(step + 1) == config.phase_index(step):
+            self._next = {step + 1: self._thread.submit(self._load, step + 1)}
         return batch
 
     def _load(self, step: int) -> Batch:
@@ -301,7 +334,7 @@ class BatchLoader:
         if group.device.type == "cuda":
             torch.cuda.set_device(group.device)  # a thread starts on GPU 0, and would pin through it
         first = self.schedule.sequences(step - 1)
-        rows = self.job.batches.rows_from(first, group.rank, group.world_size, self.schedule.first_spare(step))
+        rows = self.batches.rows_from(first, group.rank, group.world_size, self.schedule.first_spare(step))
         first_rows = range(group.rank * len(rows), (group.rank + 1) * len(rows), size)
         micro_batches = dict(zip(first_rows, split_rows(rows, size, group.device), strict=True))
         return Batch(micro_batches, mean_unigram_loss(rows, self.unigram_losses))
@@ -324,6 +357,13 @@ def _build_optimizer(engine: ZeroEngine) -> ShardOptimizer:
     return ShardOptimizer(config, engine.shards, muon)
 
 
+def _release_engine() -> None:
+    """The next phase needs the memory of the last, and compiles for shapes of its own."""
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 @contextmanager
 def _without_full_collections() -> Iterator[None]:
     """A full garbage collection would walk every imported object, and stall a step for a quarter of a second."""
@@ -337,5 +377,5 @@ def _without_full_collections() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
+def _is_due(step: int, every: int | None) -> bool:
+    return step % every == 0 if every else False

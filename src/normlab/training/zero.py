@@ -186,6 +186,9 @@ class ZeroEngine:
     def summed_loss(self, rows: Tensor) -> Tensor:
         return self.deepspeed(rows)[0]
 
+    def answer_scores(self, rows: Tensor, is_scored: Tensor) -> Tensor:
+        return self.deepspeed(rows, is_scored=is_scored)
+
     def logits(self, tokens: Tensor, in_fp32: bool = False) -> Tensor:
         return self.deepspeed(tokens, logits_only=True, in_fp32=in_fp32)
 

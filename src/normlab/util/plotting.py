@@ -35,6 +35,8 @@ PLACEMENT_COLOURS = {
     "parallel": "#6699CC",
     "mhc": "#997700",
     "attn_residual": "#666666",
+    "gated_residual": "#663300",
+    "averaged_sandwich": "#EE8866",
 }
 _CUSTOM_COLOURS = ["#EE3377", "#7B3FE4", "#C000C0", "#5F8F00", "#004488", "#B8860B", "#008B8B", "#663333", "#9467BD"]
 
@@ -87,6 +89,13 @@ def legend(figure: Figure, lines: list[Any], labels: Iterable[str]) -> None:
     columns = max(1, min(len(texts), 56 // (max(map(len, texts), default=0) + 8)))
     figure.set_figheight(figure.get_figheight() + 0.19 * sum(text.count("\n") + 1 for text in texts) / columns)
     figure.legend(lines, texts, loc="outside lower center", ncols=columns, handlelength=2.6, columnspacing=1.2)
+
+
+def mark_phases(axes: Any, first_steps: Iterable[int]) -> None:
+    for number, step in enumerate(first_steps, 2):
+        axes.axvline(step, color="grey", linewidth=0.6)
+        label = {"rotation": 90, "ha": "right", "va": "top", "size": 7, "color": "#555555"}
+        axes.text(step, 0.99, f"phase {number}", transform=axes.get_xaxis_transform(), **label)
 
 
 def plain_log_ticks(axis: Any) -> None:

@@ -53,8 +53,10 @@ def export(source: Pretrained, out: Path, options: ExportOptions) -> str:
 def _write(source: Pretrained, folder: Path, options: ExportOptions) -> str:
     dtype = DTYPES[options.dtype]
     reference = take_reference(source, dtype)  # first: it refuses a source that is not what it claims
-    stock, reason = (None, "--own-code asked for it") if options.own_code else choose_class(source.config)
-    held = fold(source, stock) if stock else source
+    stock, reason = (
+        (None, "--own-code asked for it") if options.own_code else choose_class(source.config, source.model_type)
+    )
+    held = fold(source, stock.forced) if stock else source
     held = replace(held, config=held.config.model_copy(update={"dropout": 0.0, "attention_dropout": None}))
     token_ids, generation_config = _token_settings(source)
     if stock:
@@ -80,7 +82,8 @@ def _write(source: Pretrained, folder: Path, options: ExportOptions) -> str:
     write_weights(held, stock, settings, dtype, int(options.shard_mb * 1e6), folder)
     write_hub_tokenizer(source.tokenizer, folder, source.config.seq_len)
     source.tokenizer.save(folder / TOKENIZER_FOLDER)
-    record = {"model": held.config.model_dump(mode="json"), "run": source.metadata, "options": vars(options)}
+    record: Json = {"model": held.config.model_dump(mode="json"), "run": source.metadata, "options": vars(options)}
+    record["model_type"] = source.model_type
     if stock and has_something_to_fold(source.config):
         record["unfolded"] = _keep_what_folding_loses(source, stock, dtype, folder)
     write_json(folder / EXPORT_FILE, record, EXPORT_VERSION)

@@ -4,13 +4,14 @@ import html
 import re
 
 from normlab import __version__
-from normlab.hf.lineage import Phase, phases_of
+from normlab.hf.lineage import TrainingStage, stages_of
 from normlab.hf.pretrained import Pretrained
 from normlab.runs.records import recoveries_of
 
 _METADATA_KEYS = {
     "params": "Parameters",
     "step": "Step",
+    "averaged_steps": "The mean of the checkpoints of steps",
     "tokens": "Tokens seen",
     "optimizer": "Optimizer",
     "lr": "Peak learning rate",
@@ -24,7 +25,7 @@ _METADATA_KEYS = {
     "verdict": "The run's verdict",
     "data_sha256": "SHA-256 of the tokens",
 }
-_BY_STRETCH = ("lr", "schedule", "warmup_steps", "seed")
+_BY_STAGE = ("lr", "schedule", "warmup_steps", "seed")
 
 
 def model_card(source: Pretrained, architecture: str, reason: str, has_own_code: bool, difference: float) -> str:
@@ -37,14 +38,14 @@ def model_card(source: Pretrained, architecture: str, reason: str, has_own_code:
         "Context": config.seq_len,
         "Tokenizer": f"{source.tokenizer.kind}, {source.tokenizer.vocab_size:,} entries",
     }
-    phases = phases_of(source.metadata) if source.metadata.get("lineage") else []
+    stages = stages_of(source.metadata) if source.metadata.get("lineage") else []
     for key, title in _METADATA_KEYS.items():
-        is_told_by_stretch = bool(phases) and key in _BY_STRETCH
-        if source.metadata.get(key) is not None and not is_told_by_stretch:
+        is_told_by_stage = bool(stages) and key in _BY_STAGE
+        if source.metadata.get(key) is not None and not is_told_by_stage:
             rows[title] = source.metadata[key]
     table = "\n".join(f"| {title} | {_cell(value)} |" for title, value in rows.items())
-    if phases:
-        table += "\n\n" + _history(phases)
+    if stages:
+        table += "\n\n" + _history(stages)
     changes = [str(each) for each in recoveries_of(source.metadata)]
     changes += [
         f"Steps {first:,} to {last:,} had other batches." for first, last in source.metadata.get("skip_steps", ())
@@ -79,25 +80,25 @@ The class is `{architecture}`: {_cell(reason)}. When it was exported, its logits
 """
 
 
-def _history(phases: list[Phase]) -> str:
+def _history(stages: list[TrainingStage]) -> str:
     lines = [
         "It was trained in stretches, each from the one before:",
         "",
-        f"| Steps | {' | '.join(_METADATA_KEYS[key] for key in _BY_STRETCH)} |",
+        f"| Steps | {' | '.join(_METADATA_KEYS[key] for key in _BY_STAGE)} |",
         "|---|--:|---|--:|--:|",
     ]
     done: int | None = 0
-    for phase in phases:
+    for stage in stages:
         first = "unknown" if done is None else f"{done + 1:,}"
-        last = "unknown" if phase.until_step is None else f"{phase.until_step:,}"
-        steps = f"Those of {_cell(phase.source)}" if phase.source else f"{first} to {last}"
-        settings = [getattr(phase, key) for key in _BY_STRETCH]
+        last = "unknown" if stage.until_step is None else f"{stage.until_step:,}"
+        steps = f"Those of {_cell(stage.source)}" if stage.source else f"{first} to {last}"
+        settings = [getattr(stage, key) for key in _BY_STAGE]
         cells = ["unknown" if value is None else _cell(value) for value in settings]
         lines.append(f"| {steps} | {' | '.join(cells)} |")
-        done = 0 if phase.weights_only else phase.until_step
-    if any(phase.lr is None for phase in phases):
+        done = 0 if stage.weights_only else stage.until_step
+    if any(stage.lr is None for stage in stages):
         lines += ["", "Earlier steps had other, unknown settings."]
-    if any(phase.weights_only for phase in phases):
+    if any(stage.weights_only for stage in stages):
         lines += [
             "",
             "Where the count starts again at 1, only the weights were taken over. Tokens seen counts from there.",

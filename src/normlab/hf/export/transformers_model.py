@@ -38,7 +38,13 @@ class NormlabForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = NormlabConfig
     base_model_prefix = "model"
     _supports_sdpa = True
-    _no_split_modules: ClassVar = ["Block", "ParallelBlock", "HyperConnectedBlock", "AttentionResidualBlock"]
+    _no_split_modules: ClassVar = [
+        "Block",
+        "ParallelBlock",
+        "HyperConnectedBlock",
+        "GatedResidualBlock",
+        "AttentionResidualBlock",
+    ]
     _tied_weights_keys: ClassVar = {"model.head.weight": "model.embed.weight"}
 
     def __init__(self, config: NormlabConfig) -> None:

@@ -13,23 +13,25 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
 
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.placements import PLACEMENTS, Placement, Power
-from normlab.configs.schema import ModelConfig
 from normlab.hf.hub_models import OWN_CODE_PREFIX, WEIGHTS_INDEX_FILE
 from normlab.hf.pretrained import Pretrained
-from normlab.hf.stock_classes import STOCK_CLASSES, StockClass, Stored, folded_scale, skip_scale
+from normlab.hf.stock_classes import BY_MODEL_TYPE, STOCK_CLASSES, StockClass, Stored, folded_scale, skip_scale
 from normlab.model.decoder import Decoder
 from normlab.model.norms import norm_if
 from normlab.util.errors import InputError
-from normlab.util.files import Json
+from normlab.util.files import Json, Settings
 
 _PLAIN_PLACEMENTS = ("pre", "post", "sandwich", "output")
 
 Shapes = dict[str, tuple[int, ...]]
 
 
-def choose_class(config: ModelConfig) -> tuple[StockClass | None, str]:
-    """The stock class that holds the model exactly, if one does, and the reason."""
+def choose_class(
+    config: ModelConfig, imported_type: str | None = None, in_any_runtime: bool = True
+) -> tuple[StockClass | None, str]:
+    """The stock class that holds the model exactly, if one does, and the reason. An imported model keeps its own."""
     if config.plugin_digests:
         return None, "no stock class has a plug-in's norm or block"
     plain = plain_config(config)
@@ -37,9 +39,12 @@ def choose_class(config: ModelConfig) -> tuple[StockClass | None, str]:
         return None, f"no stock class has the block of {config.placement}"
     if config.attention_gate:
         return None, "no stock class has model.attention_gate with these blocks"
+    imported = BY_MODEL_TYPE.get(imported_type or "")
+    if imported and not imported.unmet(plain, in_any_runtime=False):
+        return imported, "it is the class that the model came from"
     rivals = (stock for stock in STOCK_CLASSES if plain.placement in stock.needs["placement"])
-    nearest = min(rivals, key=lambda stock: len(stock.unmet(plain)))
-    if unmet := nearest.unmet(plain):
+    nearest = min(rivals, key=lambda stock: len(stock.unmet(plain, in_any_runtime)))
+    if unmet := nearest.unmet(plain, in_any_runtime):
         settings = ", ".join(f"model.{key}={getattr(plain, key)}" for key in unmet)
         return None, f"the nearest stock class, {nearest.architecture}, cannot have {settings}"
     return nearest, f"it expresses {config.placement} with {config.norm} exactly"
@@ -52,7 +57,12 @@ def plain_config(config: ModelConfig) -> ModelConfig | None:
         return None
     # With learned positions the norm sees a sum, so it cannot go into the table of embeddings.
     keeps_norm = config.has_embed_norm and config.position == "learned"
-    scales = config.logit_scale, config.embed_scale, skip_scale(config)
+    # Only Gemma's classes have GeGLU. They scale the embeddings, and take an attention scale of 1/√(a whole number).
+    is_gemma = config.mlp == "geglu"
+    inverse_square = (config.attention_scale or 1) ** -2
+    keeps_attention_scale = is_gemma and math.isclose(inverse_square, round(inverse_square), rel_tol=1e-9)
+    embed_scale = config.embed_scale / config.d_model**0.5 if is_gemma else config.embed_scale
+    scales = config.logit_scale, embed_scale, skip_scale(config)
     table_changes = config.has_embed_norm or any(scale != 1 for scale in scales)
     return config.model_copy(
         update={
@@ -62,6 +72,9 @@ def plain_config(config: ModelConfig) -> ModelConfig | None:
             "proxy_width": None,
             "d_ff": config.mlp_width,
             "output_gain": 1.0,
+            "head_dim": None if config.attention_width == config.d_model else config.head_dim,
+            "scale_embeddings": is_gemma,
+            "attention_scale": config.attention_scale if keeps_attention_scale else None,
             "embed_norm": keeps_norm or None,
             "tie_embeddings": config.tie_embeddings and not table_changes,
         }
@@ -79,15 +92,16 @@ def _folded(layout: Placement) -> Placement:
         residual_gain=layout.residual_gain,
         head_gain=layout.head_gain,
         block=layout.block,
+        averages=layout.averages,
         skip_scale=Power() if attention == mlp == ("sum",) and not layout.early_blocks else layout.skip_scale,
         input_scale=Power() if "input" in attention and "input" in mlp else layout.input_scale,
     )
 
 
-def fold(source: Pretrained, stock: StockClass) -> Pretrained:
+def fold(source: Pretrained, forced: Settings) -> Pretrained:
     plain = plain_config(source.config)
     assert plain is not None
-    plain = plain.model_copy(update=stock.forced)
+    plain = plain.model_copy(update=forced)
     return replace(source, config=plain, tensor=partial(_folded_tensor, source, plain), unused=None)
 
 
@@ -95,17 +109,18 @@ def _folded_tensor(source: Pretrained, plain: ModelConfig, name: str) -> Tensor:
     config = source.config
     module = name.split(".")[-2]
     tensor = source.tensor("embed.weight" if module == "head" and config.tie_embeddings else name).float()
-    if module in ("embed", "positions") and config.embed_scale != 1:
-        tensor = tensor * config.embed_scale
+    is_table = module in ("embed", "positions")
     if module == "embed" and config.has_embed_norm:
         norm = norm_if(True, config)
         norm.load_state_dict({key: source.tensor(f"embed_norm.{key}") for key in norm.state_dict()})
         with torch.no_grad():
-            tensor = norm(tensor)
+            tensor = norm(tensor * config.embed_scale) / plain.embed_scale
+    elif is_table and config.embed_scale != plain.embed_scale:
+        tensor = tensor * (config.embed_scale / plain.embed_scale)
     if module in ("key", "value") and plain.kv_heads != config.kv_heads:
         heads = tensor.unflatten(0, (config.kv_heads, -1))
         tensor = heads.repeat_interleave(config.n_head // config.kv_heads, 0).flatten(0, 1)
-    factor = folded_scale(config, name)
+    factor = folded_scale(config, plain, name)
     return tensor if factor == 1 else tensor * factor
 
 
@@ -113,10 +128,10 @@ def write_weights(
     source: Pretrained, stock: StockClass | None, settings: Json, dtype: torch.dtype, shard_bytes: int, folder: Path
 ) -> None:
     with torch.device("meta"):
-        ours = _shapes(Decoder(source.config, source.vocab_size))
+        ours = shapes_of(Decoder(source.config, source.vocab_size))
         if stock:
             kind = getattr(transformers, stock.architecture)
-            theirs = _shapes(kind(kind.config_class.from_dict(json.loads(json.dumps(settings)))))
+            theirs = shapes_of(kind(kind.config_class.from_dict(json.loads(json.dumps(settings)))))
         else:
             theirs = {OWN_CODE_PREFIX + name: shape for name, shape in ours.items()}
     parts: dict[str, dict[str, Stored]] = defaultdict(dict)
@@ -128,7 +143,7 @@ def write_weights(
         whole = torch.zeros(theirs[their_name])  # a bias that only the stock class has stays zero
         for name, stored in parts[their_name].items():
             stored.write(source.weight(name, ours[name]), whole)
-        return _cast(whole, dtype, their_name)
+        return cast_checked(whole, dtype, their_name)
 
     # Split by shapes alone, so that only one file's tensors are in memory at a time.
     split = split_state_dict_into_shards_factory(
@@ -154,11 +169,11 @@ def _usual_mode(folder: Path) -> int:
     return mode
 
 
-def _shapes(model: torch.nn.Module) -> Shapes:
+def shapes_of(model: torch.nn.Module) -> Shapes:
     return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+def cast_checked(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     peak = float(torch.linalg.vector_norm(tensor, torch.inf))
     if not peak < torch.inf:
         raise InputError(f"{name} is not finite. Export an earlier checkpoint.")

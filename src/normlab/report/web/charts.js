@@ -134,6 +134,19 @@ function baselineTraces(baselines, x) {
   }));
 }
 
+function phaseLines(firstSteps) {
+  return firstSteps.map((step, index) => ({
+    type: "line",
+    x0: step,
+    x1: step,
+    y0: 0,
+    y1: 1,
+    yref: "paper",
+    line: { color: "grey", width: 1 },
+    label: { text: `phase ${index + 2}`, textposition: "end", xanchor: "right", yanchor: "top", textangle: -90 },
+  }));
+}
+
 function bandTrace(line) {
   return {
     x: [...line.x, ...line.x.toReversed()],
@@ -179,7 +192,7 @@ function drawLineChart(element, chart) {
     const best = Math.min(...chart.lines.flatMap((line) => line.low));
     yaxis.range = [0.995 * best, 1.05 * best];
   }
-  return draw(element, chart.title, traces, { xaxis, yaxis });
+  return draw(element, chart.title, traces, { xaxis, yaxis, shapes: phaseLines(chart.phase_starts) });
 }
 
 function drawStabilityMap(element, chart) {

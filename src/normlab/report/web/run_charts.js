@@ -70,6 +70,7 @@ function drawLosses(element, entries, hasLogSteps) {
   return draw(element, `Training loss${thinning}`, traces, {
     xaxis: stepAxis(hasLogSteps),
     yaxis: isWide ? logAxis("loss", losses) : axis("loss"),
+    shapes: phaseLines(runs.every((run) => `${run.phaseStarts}` === `${runs[0].phaseStarts}`) ? runs[0].phaseStarts : []),
   });
 }
 

@@ -78,9 +78,10 @@ def _blocks_of(model: Any, name: str) -> list[nn.Module]:
 def _own_shares(decoder: Decoder, logits: Any, tokens: Tensor) -> list[float]:
     shares = [math.nan] * len(decoder.blocks)
 
-    def note(index: int, _: nn.Module, inputs: tuple[Any, ...]) -> None:
+    def note(index: int, sdpa: CausalSDPA, inputs: tuple[Any, ...]) -> None:
         q, k, _v, scope = inputs
-        parts = attention_logits(q, k, None if scope.documents is None else scope.documents.numbers)
+        documents = None if scope.documents is None else scope.documents.numbers
+        parts = attention_logits(q, k, documents, sdpa.window, sdpa.softcap)
         shares[index] = _share(torch.cat([part.softmax(-1)[..., 0] for part in parts], -1))
 
     with ExitStack() as hooks:

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normlab.configs.schema import DataConfig, ModelConfig
+from normlab.configs.model_schema import ModelConfig
+from normlab.configs.schema import DataConfig
 from normlab.data.batches import Batches
 from normlab.data.corpus import open_corpus
 from normlab.model.decoder import Decoder

@@ -5,7 +5,7 @@ from functools import cache, partial
 import numpy as np
 import torch
 
-from normlab.configs.schema import ModelConfig
+from normlab.configs.model_schema import ModelConfig
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
 from normlab.model.norms import norm_if

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normlab.configs.schema import ModelConfig
+from normlab.configs.model_schema import ModelConfig
 from normlab.model.decoder import MLP, Decoder, Sublayer
 from normlab.model.init import initialise
 from normlab.model.norms import norm_if

@@ -1,0 +1,230 @@
+"""A model as one GGUF file, where llama.cpp has an architecture that computes it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import gguf
+import torch
+from torch import Tensor
+
+from normlab import __version__
+from normlab.configs.model_schema import ModelConfig
+from normlab.hf.export.gguf_tokenizer import vocabulary_of
+from normlab.hf.export.publishing import draft_in
+from normlab.hf.export.weights import cast_checked, choose_class, fold, plain_config
+from normlab.hf.loading import build_model
+from normlab.hf.pretrained import Pretrained
+from normlab.model.attention import rope_frequencies
+from normlab.model.init import describe_parameters
+from normlab.util.devices import DTYPES
+from normlab.util.errors import InputError
+from normlab.util.files import Settings, sync
+
+GGUF_FILE = "model.gguf"
+VERSION_KEY = "normlab.version"
+_TYPES = {
+    "fp32": (gguf.GGMLQuantizationType.F32, gguf.LlamaFileType.ALL_F32),
+    "fp16": (gguf.GGMLQuantizationType.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "bf16": (gguf.GGMLQuantizationType.BF16, gguf.LlamaFileType.MOSTLY_BF16),
+}
+_NAMES = {
+    "embed": "token_embd",
+    "positions": "position_embd",
+    "attention.input_norm": "attn_norm",
+    "attention.query": "attn_q",
+    "attention.key": "attn_k",
+    "attention.value": "attn_v",
+    "attention.query_norm": "attn_q_norm",
+    "attention.key_norm": "attn_k_norm",
+    "attention.out": "attn_output",
+    "attention.output_norm": "post_attention_norm",
+    "mlp.input_norm": "ffn_norm",
+    "mlp.gate": "ffn_gate",
+    "mlp.up": "ffn_up",
+    "mlp.down": "ffn_down",
+    "mlp.output_norm": "post_ffw_norm",
+    "final_norm": "output_norm",
+    "head": "output",
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """One of llama.cpp's, and how it differs from the transformers class that holds the same model."""
+
+    name: str
+    interleaves_rope: bool = False  # it turns rows 2i and 2i + 1 of a head, and ours i and i + half
+    joined: dict[str, str] = field(default_factory=dict)  # modules that share a tensor, in the model's order
+    needs_head: bool = False  # also where it is the embeddings
+    needs_biases: str = "(?!)"  # the tensors that must have one, as a pattern
+    depth_of_27b: int | None = (
+        None  # at this depth it takes the model for Gemma's largest, whose attention scale differs
+    )
+
+
+# By transformers' model type.
+ARCHITECTURES = {
+    "llama": Architecture("llama", interleaves_rope=True),
+    "mistral": Architecture("llama", interleaves_rope=True),
+    "qwen3": Architecture("qwen3"),
+    "gemma2": Architecture("gemma2", depth_of_27b=46),
+    "gemma3_text": Architecture("gemma3", depth_of_27b=62),
+    "glm4": Architecture("glm4", interleaves_rope=True, joined={"mlp.gate": "ffn_up"}),
+    "olmo2": Architecture("olmo2", needs_head=True),
+    "exaone4": Architecture("exaone4"),
+    "stablelm": Architecture("stablelm", needs_head=True, needs_biases=".*_norm"),
+    "gpt2": Architecture(
+        "gpt2",
+        joined={f"attention.{name}": "attn_qkv" for name in ("query", "key", "value")},
+        needs_biases="blk.*|output_norm",
+    ),
+}
+
+
+def check_gguf_destination(out: Path, overwrite: bool) -> None:
+    path = out / GGUF_FILE
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        is_ours = VERSION_KEY.encode() in file.read(256)
+    if not is_ours:
+        raise InputError(f"{path} exists, and normlab did not write it. Move it, or choose another --out.")
+    if not overwrite:
+        raise InputError(f"{path} exists. Choose another --out, or add --overwrite.")
+
+
+def export_gguf(source: Pretrained, out: Path, dtype: str = "fp32") -> str:
+    """Returns the name of the architecture."""
+    architecture, forced = _choose_architecture(source.config)
+    vocabulary = vocabulary_of(source)
+    build_model(source)  # it refuses a source that is not what it claims
+    held = fold(source, forced)
+    tensors = _tensors(held, architecture)
+    matrix_type, file_type = _TYPES[dtype]
+
+    with draft_in(out) as draft:
+        writer = gguf.GGUFWriter(draft / GGUF_FILE, architecture.name)
+        writer.add_string(VERSION_KEY, __version__)
+        writer.add_file_type(file_type)
+        _add_settings(writer, held.config, architecture)
+        vocabulary.add_to(writer)
+        # The header lists every tensor, so that only one is in memory at a time.
+        for name, (shape, _) in tensors.items():
+            kind = matrix_type if len(shape) == 2 else gguf.GGMLQuantizationType.F32
+            size = torch.Size(shape).numel() * gguf.GGML_QUANT_SIZES[kind][1]
+            writer.add_tensor_info(name, shape, torch.empty(0).numpy().dtype, size, kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for name, (shape, make) in tensors.items():
+            tensor = cast_checked(make(), DTYPES[dtype] if len(shape) == 2 else torch.float32, name)
+            writer.write_tensor_data(tensor.contiguous().view(torch.uint8).numpy())
+        writer.close()
+        sync(draft / GGUF_FILE)
+        (draft / GGUF_FILE).replace(out / GGUF_FILE)
+    return architecture.name
+
+
+def _choose_architecture(config: ModelConfig) -> tuple[Architecture, Settings]:
+    """With the settings that folding must bring about."""
+    stock, reason = choose_class(config, in_any_runtime=False)
+    plain = plain_config(config)
+    architecture = ARCHITECTURES.get(stock.model_type) if stock else None
+    if stock and plain:
+        reason = _difference(plain, architecture.name) if architecture else f"it has no {stock.architecture}"
+    if reason or not (stock and architecture):
+        raise InputError(f"llama.cpp would not compute this model: {reason}. Export it without --format gguf.")
+    is_27b = config.n_layer == architecture.depth_of_27b
+    return architecture, stock.forced | {
+        "attention_scale": (config.d_model // config.n_head) ** -0.5 if is_27b else None
+    }
+
+
+def _difference(config: ModelConfig, name: str) -> str:
+    """What llama.cpp's architecture of that name would do otherwise. Empty if nothing."""
+    has_window = any(window and window < config.seq_len for window in config.windows)
+    if has_window and name not in ("gemma2", "gemma3"):
+        return f"its {name} has no model.sliding_window"
+    if name.startswith("gemma") and (all(config.windows) or (name, config.n_layer) == ("gemma2", 1)):
+        return f"its {name} needs a block without a window, as model.global_every gives"
+    if config.rope_scaling and config.rope_scaling.rope_type == "llama3" and name != "llama":
+        return f"its {name} has no model.rope_scaling of Llama 3's kind"
+    if name == "gemma3" and config.rope_scaling and any(config.windows) and not config.local_rope_theta:
+        return "its gemma3 applies no model.rope_scaling in a block with a window"
+    if name == "gemma2" and not (config.attention_softcap and config.logit_softcap and config.tie_embeddings):
+        return "its gemma2 always has model.attention_softcap, model.logit_softcap and tied embeddings"
+    if name == "exaone4" and config.n_layer == 64:
+        return "its exaone4 gives a model of 64 blocks sliding windows"
+    return ""
+
+
+def _add_settings(writer: gguf.GGUFWriter, config: ModelConfig, architecture: Architecture) -> None:
+    writer.add_block_count(config.n_layer)
+    writer.add_context_length(config.seq_len)
+    writer.add_embedding_length(config.d_model)
+    writer.add_feed_forward_length(config.mlp_width)
+    writer.add_head_count(config.n_head)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    (writer.add_layer_norm_rms_eps if config.norm == "rmsnorm" else writer.add_layer_norm_eps)(config.norm_eps)
+    if config.position == "rope":
+        writer.add_rope_dimension_count(config.head_size)
+        writer.add_rope_freq_base(config.rope_theta)
+    if config.rope_scaling and config.rope_scaling.rope_type == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(config.rope_scaling.factor)
+    if config.attention_softcap:
+        writer.add_attn_logit_softcapping(config.attention_softcap)
+    if config.logit_softcap:
+        writer.add_final_logit_softcapping(config.logit_softcap)
+    if architecture.name.startswith("gemma") and any(config.windows):
+        writer.add_sliding_window(config.sliding_window)
+        writer.add_sliding_window_pattern(config.global_every)
+        writer.add_rope_freq_base_swa(config.local_rope_theta or config.rope_theta)
+    elif architecture.name == "gemma2":  # it always has windows
+        writer.add_sliding_window(config.seq_len)
+
+
+def _tensors(source: Pretrained, architecture: Architecture) -> dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]]:
+    """By llama.cpp's names: each one's shape, and what makes it."""
+    config = source.config
+    shapes = {name: each.shape for name, each in describe_parameters(config, source.vocab_size).items()}
+    if architecture.needs_head:
+        shapes["head.weight"] = shapes["embed.weight"]
+    parts: dict[str, list[str]] = {}
+    for name in shapes:
+        path = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+)\.(weight|bias)", name.replace(".branch.", "."))
+        assert path, name
+        block, module, kind = path.groups()
+        prefix = f"blk.{block}." if block else ""
+        parts.setdefault(f"{prefix}{(_NAMES | architecture.joined)[module]}.{kind}", []).append(name)
+
+    def read(name: str) -> Tensor:
+        tensor = source.weight(name, shapes[name])
+        if architecture.interleaves_rope and name.split(".")[-2] in ("query", "key"):
+            return tensor.unflatten(0, (-1, 2, config.head_size // 2)).transpose(1, 2).flatten(0, 2)
+        return tensor
+
+    def join(names: list[str]) -> Tensor:
+        return torch.cat(list(map(read, names)))
+
+    tensors: dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]] = {}
+    for theirs, names in parts.items():
+        rows = sum(shapes[name][0] for name in names)
+        tensors[theirs] = (rows, *shapes[names[0]][1:]), partial(join, names)
+        module = theirs.rpartition(".")[0]
+        if re.fullmatch(architecture.needs_biases, module):
+            tensors.setdefault(f"{module}.bias", ((rows,), partial(torch.zeros, rows)))
+    if config.rope_scaling and config.rope_scaling.rope_type == "llama3":
+        frequencies = partial(
+            rope_frequencies, config.rope_theta, head_size=config.head_size, device=torch.device("cpu")
+        )
+        tensors["rope_freqs.weight"] = (
+            (config.head_size // 2,),
+            lambda: frequencies(None) / frequencies(config.rope_scaling),
+        )
+    return tensors
