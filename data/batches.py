@@ -77,6 +77,7 @@ class Batches:
         start_id: int | None = None,
         position: Position | None = None,
     ) -> None:
+        self.corpus = corpus
         self.start_id = start_id
         self.streams = [part.train for part in corpus.parts]
         self.seq_len = seq_len

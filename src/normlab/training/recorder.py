@@ -109,7 +109,7 @@ class Recorder(RunWriter):
         super().close(error)
 
 
-def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule) -> Json:
+def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule, phase_index: int) -> Json:
     """What the summary says of a run from its start. It also announces the run."""
     val_rows = job.val_rows
     config = job.config
@@ -125,7 +125,8 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule) -> Json:
     if config.train.phases:
         own = engine.config
         shares = f", data.weights {own.data.weights}" if own.data.weights else ""
-        log.info(f"This phase has batches of {own.train.batch_size:,} × {own.model.seq_len:,} tokens{shares}.")
+        phase = f"Phase {phase_index + 1} of {len(config.phases)}"
+        log.info(f"{phase} has batches of {own.train.batch_size:,} × {own.model.seq_len:,} tokens{shares}.")
     if config.data.max_tokens and max(epochs) > 1:
         log.warning(f"The run repeats its data, which data.max_tokens cuts at {config.data.max_tokens:,} tokens.")
     return {

@@ -100,7 +100,7 @@ def _train_phase(
     """Each phase has an engine of its own, laid out for its batch and context, and starts as a resumed run does."""
     with explaining_exhaustion():
         engine = _build_engine(job, group, start)
-    metadata |= run_metadata(job, engine, start.schedule)
+    metadata |= run_metadata(job, engine, start.schedule, start.phase_index)
     with (
         explaining_exhaustion(engine.micro_batch_size, engine.config.train.activation_checkpointing),
         closing(engine),
@@ -123,7 +123,9 @@ def _build_engine(job: Job, group: ProcessGroup, start: Start) -> ZeroEngine:
         raise InputError(f"The model has no parameter with the role {min(absent)}. Leave it out of optim.groups.")
     precision = settled_precision(config, job.folder, group)
     host_ranks = group.ranks_on_this_host()
-    setup = choose_setup(config, group.device, params, group.world_size, host_ranks, tokenizer.vocab_size, precision)
+    steps = job.config.phases[start.phase_index].steps_until(config.train.steps)  # which must repay compiling
+    alone = config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
+    setup = choose_setup(alone, group.device, params, group.world_size, host_ranks, tokenizer.vocab_size, precision)
     apply_setup(config, setup)
     warn_of_larger_phases(job.config.phase_configs[start.phase_index + 1 :], setup, tokenizer.vocab_size, group)
     end_id = tokenizer.end_id if config.train.document_mask else None
@@ -157,7 +159,7 @@ class Trainer:
         self.grad_square_scales *= is_trained
 
         batches = job.batches_by_phase(self.schedule)[self.phase_index]
-        self.loader = BatchLoader(job, batches, engine.group, self.schedule, engine.micro_batch_size)
+        self.loader = BatchLoader(batches, engine.group, self.schedule, engine.micro_batch_size)
         self.monitor = StepMonitor(self.state)
         self.kernel = KernelWatch(config.model, engine.setup, engine.hides_operators)
         self.checkpoints = CheckpointWriter(self.state, job.folder)
@@ -309,14 +311,12 @@ class Trainer:
 class BatchLoader:
     """Reads each step's batch in a thread, while the step before it runs."""
 
-    def __init__(
-        self, job: Job, batches: Batches, group: ProcessGroup, schedule: RunSchedule, micro_batch_size: int
-    ) -> None:
+    def __init__(self, batches: Batches, group: ProcessGroup, schedule: RunSchedule, micro_batch_size: int) -> None:
         self.batches = batches
         self.micro_batch_size = micro_batch_size
         self.schedule = schedule
         self.group = group
-        self.unigram_losses = job.corpus.unigram_losses()
+        self.unigram_losses = batches.corpus.unigram_losses()
         self._thread = ThreadPoolExecutor(1)
         self._next: dict[int, Future[Batch]] = {}
 
