@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from normlab.util.console import counted
 from normlab.util.files import Settings
 
 if TYPE_CHECKING:
@@ -229,7 +230,8 @@ def _batch_sizes(config: "RunConfig", world_size: int | None) -> Iterator[str]:
     yield from _differences(section, ours)
     if world_size and (size := train.micro_batch_size or chosen_micro_batch_size(config, world_size)):
         needed = train.batch_size / (world_size * size)
-        reason = f"train.batch_size={train.batch_size} is {needed:g} micro-batch(es) of {size} on {world_size} rank(s)"
+        ranks = counted(world_size, "rank")
+        reason = f"train.batch_size={train.batch_size} is {needed:g} micro-batches of {size} on {ranks}"
         if counts["gradient_accumulation_steps"] not in (None, needed):
             yield f"It may not set gradient_accumulation_steps={counts['gradient_accumulation_steps']}: {reason}."
         elif not needed.is_integer() and not train.micro_batch_size:

@@ -63,7 +63,7 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.weights is not None and len(self.weights) != len(self.sources):
-            raise ValueError(f"data.weights needs one number for each of the {len(self.sources)} source(s).")
+            raise ValueError(f"data.weights needs one number for each source: {len(self.sources)} in all.")
         if self.weights is not None and not any(self.weights):
             raise ValueError("data.weights are all 0. Give one source a share.")
         return self

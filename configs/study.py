@@ -86,7 +86,7 @@ def load_study(name: str | Path, overrides: Sequence[str] = ()) -> Study:
         log.warning("train.recover is off in a study, where it would hide failures. To have it, set it in the study.")
         base = merge(base, nest({"train.recover": False}))
     if unknown := next((name for name in study.rungs or () if name not in study.ladder), None):
-        raise InputError(f"The ladder has no rung {unknown}. {suggest(unknown, study.ladder)}")
+        raise InputError(f"The `ladder` has no size {unknown}. {suggest(unknown, study.ladder)}")
     ladder = {name: study.ladder[name] for name in study.rungs or study.ladder}
     if clash := next(
         (key for rung in ladder.values() for key in _dotted(rung) if key in grid | _dotted(changes)), None

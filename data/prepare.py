@@ -26,6 +26,7 @@ from normlab.data.token_import import adopt_tokens
 from normlab.data.tokenizer import INFO_FILE, CharTokenizer, SentencePieceTokenizer, Tokenizer
 from normlab.data.tokenizer_files import load_tokenizer
 from normlab.data.tokenizing import tokenize
+from normlab.util.console import counted
 from normlab.util.errors import InputError
 from normlab.util.files import Json, cache_folder, read_json
 
@@ -203,9 +204,11 @@ def _with_its_losses_told(prepared: shards.Prepared, config: DataConfig) -> shar
     if meta.get("skipped_records"):
         if not config.skip_broken:
             raise InputError(f"{meta['first_skipped']} {SKIP_ADVICE}")
-        log.warning(f"Skipped {meta['skipped_records']:,} broken record(s). The first is {meta['first_skipped']}")
+        log.warning(
+            f"Skipped {counted(meta['skipped_records'], 'broken record')}. The first is {meta['first_skipped']}"
+        )
     if meta.get("empty_records"):
-        log.warning(f"Left out {meta['empty_records']:,} record(s) whose text is empty.")
+        log.warning(f"Left out {counted(meta['empty_records'], 'record')} whose text is empty.")
     return prepared
 
 

@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from normlab.configs.schema import DataConfig
 from normlab.data.files import SourceFile
+from normlab.util.console import counted
 from normlab.util.errors import InputError
 from normlab.util.tables import SEPARATORS, SURVEYED_LINES, find_header, table_rows
 
@@ -309,12 +310,12 @@ def read_csv(reading: Reading) -> Iterator[str]:
         name = reading.text_field(header.names)
         above = head[: header.line - 1]
         if titles := [line for line in above if line.strip(SEPARATORS + " \n") and not line.startswith("sep=")]:
-            log.warning(f"{reading.file}: left out {len(titles)} line(s) above the header.")
+            log.warning(f"{reading.file}: left out {counted(len(titles), 'line')} above the header.")
         column = header.names.index(name)
         width = max(index for index, each in enumerate(header.names) if each.strip()) + 1
         for line, row in table_rows(itertools.chain(head, lines), header, on_broken):
             if len(row) < width:
-                on_broken(line, f"{len(row)} cell(s) under a header of {len(header.names)}")
+                on_broken(line, f"{counted(len(row), 'cell')} under a header of {len(header.names)}")
             else:
                 yield from reading.text(row[column], name, f"line {line}")
 

@@ -14,6 +14,7 @@ from normlab.data.files import HUB_PREFIX, TEXT_SUFFIXES, SourceFile, format_of
 from normlab.data.readers import READERS
 from normlab.data.split import side_of_name, split_by_name
 from normlab.data.token_files import TABLE_SUFFIXES, table_holds_tokens
+from normlab.util.console import counted
 from normlab.util.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,9 @@ def held_out_files(source: str, config: DataConfig) -> list[SourceFile]:
         return files
     sides = split_by_name(files)
     if held_out := sides.val or sides.test:
-        log.info(f"Scoring the {len(held_out)} held-out file(s), such as {held_out[0]}. To score others, name them.")
+        log.info(
+            f"Scoring the {counted(len(held_out), 'held-out file')}, such as {held_out[0]}. To score others, name them."
+        )
     return held_out or files
 
 
@@ -105,7 +108,9 @@ def _tokens_in_folder(folder: Path, config: DataConfig) -> list[Path]:
     if odd := next((path for path in others if _without_numbers(path) in shard_names), None):
         raise InputError(f"{odd} is named like the other shards, and is not in their format. Copy it again.")
     if tokens and others:
-        log.warning(f"Reading the tokens in {folder}. Left out {len(others)} other file(s), such as {others[0].name}.")
+        log.warning(
+            f"Reading the tokens in {folder}. Left out {counted(len(others), 'other file')}, such as {others[0].name}."
+        )
     return tokens
 
 
@@ -186,5 +191,7 @@ def _folder(folder: Path, reading_version: int) -> list[Path]:
             f"To read other files as text, name them: '{folder}/**/*.py'."
         )
     if others:
-        log.warning(f"Left out {len(others)} file(s) in {folder}, such as {others[0].name}. Name them to read them.")
+        log.warning(
+            f"Left out {counted(len(others), 'file')} in {folder}, such as {others[0].name}. Name them to read them."
+        )
     return files

@@ -12,6 +12,7 @@ from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 from normlab.data.files import Document, SourceFile, format_of, pieces
+from normlab.util.console import counted
 from normlab.util.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -41,9 +42,12 @@ class NamedSplit:
 
     def report(self) -> None:
         if self.val:
-            log.info(f"Validation is {len(self.val)} file(s), such as {self.val[0]}. data.val_fraction splits nothing.")
+            log.info(
+                f"Validation is {counted(len(self.val), 'file')}, such as {self.val[0]}. "
+                f"data.val_fraction splits nothing."
+            )
         if self.test:
-            log.warning(f"Left out {len(self.test)} test file(s), such as {self.test[0]}.")
+            log.warning(f"Left out {counted(len(self.test), 'test file')}, such as {self.test[0]}.")
 
 
 def split_by_name(files: Sequence[SourceFile], by_data_file_names: bool = True) -> NamedSplit:

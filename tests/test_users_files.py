@@ -104,6 +104,8 @@ def test_a_users_files_stay(case, tmp_path):
     plant(out, later)
     for path in list(out.rglob(LIST_FILE)):  # as in a folder of the first release
         path.unlink()
+    for number, name in enumerate(name for name in written if name.startswith("figures/")):  # which numbered them
+        (out / name).rename(out / f"figures/{Path(name).name.partition('-')[0]}-{number:03}.svg")
     assert run(case.again or case.first, out) == 0
     assert_intact(out, later)
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from normlab.util.console import Parser, between, listing, run_command
+from normlab.util.console import Parser, between, counted, listing, run_command
 from normlab.util.cores import MAX_JOBS
 from normlab.util.errors import InputError
 
@@ -28,11 +28,14 @@ MAX_GPUS = 1_000_000
 def main(argv: Sequence[str] | None = None) -> int:
     began = time.monotonic()
     parser = Parser("advise", __doc__)
-    parser.add_config("target's run config")
+    parser.add_config("planned run's config")
     parser.add_argument("--budget", required=True, metavar="AMOUNT", help="such as 30min, 12h or 200gpuh")
     parser.add_out()
     parser.add_argument(
-        "--placements", type=listing(str), metavar="A,B", help="default: peri, pre, sandwich, post and the target's"
+        "--placements",
+        type=listing(str),
+        metavar="A,B",
+        help="default: peri, pre, sandwich, post and the planned run's",
     )
     parser.add_argument(
         "--ranks", type=between(1, MAX_RANKS, int), default=1, metavar="N", help="the fewest of each run"
@@ -51,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="a further setting, such as model.qk_norm=none,head",
     )
     parser.add_argument("--slurm", action="store_true", help="write a Slurm job array of the runs that are due")
-    parser.add_argument("--dry-run", action="store_true", help="only show the ladder and its cost")
+    parser.add_argument("--dry-run", action="store_true", help="only show the small models and their cost")
     args = parser.parse_intermixed_args(argv)
 
     from normlab.configs.loading import load_config
@@ -59,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from normlab.studies.advice_plan import Budget, deadline_seconds
 
     budget = Budget.parse(args.budget)
+    args.words = sys.argv[1:] if argv is None else argv
     args.deadline_s = deadline_seconds(args.deadline)
     target = load_config(args.config, args.overrides)
 
@@ -103,17 +107,20 @@ def _advise(target: "RunConfig", budget: "Budget", args: argparse.Namespace, beg
         design, progress = resume_or_begin(design, budget, args.ranks, out)  # another call may have ended
         scheduler = Scheduler(design, progress, hardware, budget, out)
         where = "a Slurm cluster" if args.slurm else hardware.name  # a cluster's GPUs are only assumed
-        log.info(f"A ladder from {design.sizes[0].name} up, for {budget}, on {where}. {len(scheduler.results)} done.")
+        log.info(
+            f"Small models from {design.sizes[0].name} up, for {budget}, on {where}. {len(scheduler.results)} done."
+        )
         if not args.slurm:
             scheduler.run_here(args.jobs, began)
         elif tasks := scheduler.write_array(args.jobs):
             return (
-                f"Submit {tasks} run(s) with your cluster's flags, such as --gpus-per-node, --mem and --time:\n"
+                f"Submit {counted(tasks, 'run')} with your cluster's flags, "
+                "such as --gpus-per-node, --mem and --time:\n"
                 f"  sbatch {shlex.quote(str(out / SCRIPT_FILE))}\n"
                 f"When they have ended, run this command again. {budget.spell(progress.spent_s)} of {budget} is spent."
             )
         save_progress(progress, out)
-        return write_advice(advice_of(scheduler, where), out)
+        return write_advice(advice_of(scheduler, where), out, args.words)
 
 
 if __name__ == "__main__":

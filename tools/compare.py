@@ -10,11 +10,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("compare", __doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN_OR_SWEEP", help="a run, a sweep, or any folder of runs")
     parser.add_out()
+    parser.add_argument("--format", choices=("markdown", "latex"), help="print only the tables, in this form")
     args = parser.parse_intermixed_args(argv)
 
     from normlab.report.report import write_report
 
-    print(write_report(args.runs, args.out))
+    print(write_report(args.runs, args.out, args.format))
     return 0
 
 

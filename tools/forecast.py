@@ -14,10 +14,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         "sweeps",
         nargs="+",
         metavar="SWEEP_OR_CSV",
-        help="sweeps, folders of runs, or tables of any trainer's results; key=value changes the target",
+        help="sweeps, folders of runs, or tables of any trainer's results; key=value changes the planned run",
     )
     parser.add_argument("--config", required=True, metavar="TARGET", help="a run config: a path or a shipped name")
-    parser.add_argument("--outcome", metavar="SWEEP_OR_CSV", help="the target's own runs, to score the forecast by")
+    parser.add_argument(
+        "--outcome", metavar="SWEEP_OR_CSV", help="the planned run's own runs, to score the forecast by"
+    )
     parser.add_out()
     args = parser.parse_intermixed_args(argv)
     overrides = [word for word in args.sweeps if "=" in word and not Path(word).exists()]

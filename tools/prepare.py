@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from normlab.util.console import Parser, run_command
+from normlab.util.console import Parser, counted, run_command
 from normlab.util.errors import InputError
 
 log = logging.getLogger("normlab.tools.prepare")
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise InputError(f"{out} is not empty. Choose another --out.")
     with sole_writer(out):
         meta = prepare(source, given, out, standalone=True).meta
-    documents = f"{meta['documents']:,} document(s), " if meta["documents"] else ""
+    documents = f"{counted(meta['documents'], 'document')}, " if meta["documents"] else ""
     print(
         f"{documents}{meta['train_tokens']:,} training and {meta['val_tokens']:,} validation tokens, "
         f"{meta['vocab_size']:,} entries. Train on them with data.source={out}"

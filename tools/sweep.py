@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from normlab.util.console import Parser, between, run_command, say
+from normlab.util.console import Parser, between, counted, run_command, say
 from normlab.util.cores import MAX_JOBS
 
 EXIT_CRASHED = 1  # as a run that crashes exits
@@ -61,9 +61,9 @@ def _sweep(args: argparse.Namespace) -> int:
         print(write_report([args.out], args.out))
     if array and array.tasks:
         what = (
-            f"To try {array.tasks} crashed run(s) again, submit them"
+            f"To try {counted(array.tasks, 'crashed run')} again, submit them"
             if array.has_only_retries
-            else f"Submit {array.tasks} run(s)"
+            else f"Submit {counted(array.tasks, 'run')}"
         )
         print(f"{what} with your cluster's flags, such as --gpus-per-node, --mem and --time:")
         print(f"  sbatch {shlex.quote(str(args.out / SCRIPT_FILE))}")

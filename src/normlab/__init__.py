@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from normlab.api import Run, open_run, run
+    from normlab.api import Run, open_run, open_runs, run
     from normlab.configs.model_schema import ModelConfig
     from normlab.configs.placements import Placement, Power
     from normlab.configs.registry import register_block, register_measure, register_norm, register_optimizer
@@ -42,6 +42,7 @@ __all__ = [
     "load",
     "make_norm",
     "open_run",
+    "open_runs",
     "register_block",
     "register_measure",
     "register_norm",
@@ -50,7 +51,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("Run", "open_run", "run"),
+    "api": ("Run", "open_run", "open_runs", "run"),
     "util.errors": ("InputError",),
     "configs.placements": ("Placement", "Power"),
     "configs.registry": ("register_block", "register_measure", "register_norm", "register_optimizer"),

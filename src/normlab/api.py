@@ -1,6 +1,7 @@
 """Training and opening runs from Python."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,13 +10,14 @@ from normlab.configs.loading import launched_config, nest, overlay, settings_at
 from normlab.configs.schema import RunConfig
 from normlab.diagnostics.post_mortem import rejudged
 from normlab.runs.folder import RunFolder
-from normlab.runs.records import MetricsRow, Summary
+from normlab.runs.records import MetricsRow, Summary, layer_rows
 from normlab.util.errors import InputError, plugin_failure
 from normlab.util.files import Json
 
 if TYPE_CHECKING:
     from normlab.data.tokenizer import Tokenizer
     from normlab.model.decoder import Decoder
+    from normlab.studies.frames import Runs
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,7 @@ class Run:
 
     def layer_metrics(self) -> list[Json]:
         """A row per monitored step and block: `step`, `layer` from 0, and each measure without its `layer_`."""
-        rows: dict[tuple[int, int], Json] = {}
-        for row in RunFolder(self.path).metrics():
-            for name, values in row.layers.items():
-                for layer, value in enumerate(values):
-                    rows.setdefault((row.step, layer), {"step": row.step, "layer": layer})[name] = value
-        return list(rows.values())
+        return list(layer_rows(RunFolder(self.path).metrics()))
 
     def load(self) -> "tuple[Decoder, Tokenizer]":
         """The model of its newest checkpoint, and its tokenizer."""
@@ -60,6 +57,16 @@ def open_run(path: str | Path, *, trust_plugins: bool = False) -> Run:
     folder = RunFolder.existing(path)
     folder.summary()  # refuses one that is damaged
     return Run(folder.path.absolute(), trust_plugins)
+
+
+def open_runs(paths: str | Path | Sequence[str | Path]) -> "Runs":
+    """Runs, sweeps or folders of them, as pandas frames. Reading them executes nothing."""
+    from normlab.studies.frames import Runs
+
+    runs = Runs([paths] if isinstance(paths, str | Path) else list(paths))
+    for warning in runs.warnings:
+        logging.getLogger(__name__).warning(warning)
+    return runs
 
 
 def run(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Run:

@@ -53,7 +53,7 @@ def test_folders_globs_and_lists(tmp_path, caplog):
         assert all_documents(prepared(source)) == ["a.txt", "sub/b.txt"]
     listed = prepared([tmp_path / "a.txt", tmp_path / "sub", tmp_path / "a.txt"])
     assert (documents(listed, "train"), documents(listed, "val")) == (["a.tx", "sub/b.tx"], ["t", "t"])
-    assert "Left out 2 file(s)" in caplog.text
+    assert "Left out 2 files" in caplog.text
 
 
 def test_the_builtin_corpus_is_the_standard_library():

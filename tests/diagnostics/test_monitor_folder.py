@@ -60,7 +60,7 @@ def test_a_divergence_gets_a_post_mortem_and_every_reader_opens_the_folder(tmp_p
     assert [run["verdict"] for run in json.loads(capsys.readouterr().out)["runs"]] == ["stable", "diverged"]
     board = EventAccumulator(str(good.path / "tensorboard")).Reload()
     assert [event.step for event in board.Scalars("residual_rms/layer_01")] == [*range(1, 11), 50]
-    assert "heatmap/grad_norm" in board.Tags()["images"]
+    assert "by_block/grad_norm" in board.Tags()["images"]
     with pytest.raises(InputError, match="no config or model"):
         RunFolder(good.path).config()
 

@@ -211,7 +211,7 @@ def test_the_mean_of_the_last_checkpoints(runs, tmp_path, capsys):
     run = runs.train("checkpoint.every=2", "checkpoint.keep=4")
     command = ["export", str(run.path), "--out", str(tmp_path / "out")]
     assert [main([*command, "--average", count]) for count in ("5", "3", "2")] + [main(command)] == [2, 0, 2, 2]
-    assert "has 4 checkpoint(s)" in capsys.readouterr().err
+    assert "has 4 checkpoints" in capsys.readouterr().err
     for name, tensor in normlab.load(tmp_path / "out")[0].named_parameters():
         torch.testing.assert_close(tensor.data, sum(stored_tensors(run, step)[name] for step in (6, 8, 10)) / 3)
     card = (tmp_path / "out/README.md").read_text()

@@ -10,8 +10,9 @@ from tensorboard.plugins.hparams import metadata
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import RunConfig
 from normlab.runs.board import Board
-from normlab.runs.heatmap import LEFT, RIGHT, draw_layers, extremes, notable_rows
+from normlab.runs.layer_picture import BOTTOM, LEFT, RIGHT, TOP, depth_colour, draw_layers
 from normlab.runs.study_folder import SWEEP_VERSION, sweep_output
+from normlab.runs.thinning import extremes, notable_rows
 from normlab.studies.results import FULL_NAMES
 from normlab.util.plotting import PLACEMENT_COLOURS
 
@@ -25,12 +26,11 @@ def test_thinning_keeps_the_ends_and_a_lone_outlier(count, where, outlier):
         assert {0, place, count - 1} <= set(kept) and len(kept) <= 103 and np.all(np.diff(kept) > 0)
 
 
-def test_a_pictures_step_axis_is_true():
-    steps = [1, 2, 3, 4, 100, 200]
-    values = np.array([[1.0], [1.0], [1.0], [1.0], [100.0], [100.0]])
-    row = draw_layers("x", values, steps)[100, LEFT:RIGHT]
-    share_of_dark = np.mean(row.sum(1) < 300)
-    assert abs(share_of_dark - 52 / 200) < 0.01  # up to halfway between steps 4 and 100
+def test_a_pictures_axes_are_true_and_its_blocks_differ_in_colour():
+    picture = draw_layers("x", np.array([[1.0, 100.0], [10.0, 100.0], [1.0, 100.0]]), [1, 10, 100]).astype(int)
+    middle = picture[TOP - 1 : BOTTOM, (LEFT + RIGHT) // 2]  # step 10
+    rows = [np.abs(middle - depth_colour(block, 2)).sum(1).argmin() + TOP - 1 for block in (0, 1)]
+    assert np.allclose(rows, [(TOP + BOTTOM) / 2, TOP], atol=2)
 
 
 def test_each_built_in_placement_has_a_name_and_a_colour_of_its_own():

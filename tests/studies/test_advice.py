@@ -157,7 +157,7 @@ def test_no_budget_still_gives_a_guess_and_users_text_stays_text(tmp_path, capsy
     page = (tmp_path / "advice.html").read_text()
     assert "&lt;b&gt;mine" in page and "<b>" not in page
     assert main(["advise", *TINY.split(), "model.init=gpt2", f"--out={tmp_path}", "--budget=1s"]) == 2
-    assert "another target" in capsys.readouterr().err
+    assert "another planned run" in capsys.readouterr().err
 
 
 def test_the_page_names_no_gpu_that_was_only_assumed(tmp_path):

@@ -37,7 +37,8 @@ def text_of(findings):
     ],
 )
 def test_an_arm_that_fails_on_some_seeds_never_ties_with_one_that_always_trains(tmp_path, post, failures, is_proven):
-    findings = findings_of(tmp_path, {("post", 0, 0.01): post, ("peri", 0, 0.01): [2.0, 2.02, 2.01]})
+    too_high = {(placement, 0, 0.1): [None] * 3 for placement in ("post", "peri")}
+    findings = findings_of(tmp_path, {("post", 0, 0.01): post, ("peri", 0, 0.01): [2.0, 2.02, 2.01]} | too_high)
     text = text_of(findings)
     assert recommend(findings).settings == {"model.placement": "peri"}
     assert text.startswith("Use Peri-LN at a learning rate of 0.01, without warmup.")
@@ -47,6 +48,11 @@ def test_an_arm_that_fails_on_some_seeds_never_ties_with_one_that_always_trains(
             and "indistinguishable" not in sentences
         )
     assert (findings.comparisons[0].winner is not None) == ("How sure: Sure" in text) == is_proven
+
+
+def test_a_clear_lead_at_the_only_learning_rate_tried_is_not_called_sure(tmp_path):
+    findings = findings_of(tmp_path, {("post", 0, 0.01): [4.0] * 3, ("peri", 0, 0.01): [2.0, 2.02, 2.01]})
+    assert "How sure: Fairly sure" in text_of(findings) and "No other learning rate" in text_of(findings)
 
 
 def test_a_tie_is_said_and_so_is_a_failure_of_everything(tmp_path):
@@ -95,7 +101,7 @@ def test_the_best_config_is_of_the_largest_size_and_the_terminal_opens_with_it(t
     report = strict_json((tmp_path / "report.json").read_text())
     assert (best.placement, best.n_layer, report["best_run"]) == ("peri", 8, "runs/peri-8")
     assert report["recommendation"]["settings"] == {"model.placement": "peri", "model.n_layer": 8}
-    assert capsys.readouterr().out.startswith("Use Peri-LN")
+    assert capsys.readouterr().out.startswith("Best so far: Peri-LN")
 
 
 @pytest.mark.parametrize(("bigram_loss", "is_warned"), [(2.9, True), (3.1, False), (None, False)])
@@ -120,7 +126,7 @@ def test_a_ranking_that_was_still_changing(tmp_path, first_gap, last_gap, words)
 
 def test_a_custom_placement_does_not_pass_for_the_built_in_one_of_its_name(tmp_path):
     write_run(tmp_path / "a", 2.0, {"model.placement": "peri", "model.custom_placements": {"peri": {"mlp": ["sum"]}}})
-    assert text_of(findings_of(tmp_path)).startswith("Use peri (custom) at")
+    assert text_of(findings_of(tmp_path)).startswith("It trains: peri (custom) at")
 
 
 def test_a_released_run_is_judged_again_and_stays_as_it_is(tmp_path):

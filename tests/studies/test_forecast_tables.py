@@ -58,10 +58,10 @@ def test_each_axis_of_the_law_is_found(table):
         ({"bigram_loss": 2.0}, {}, "do not beat a bigram"),
         ({"bigram_loss": ""}, {}, "not known to beat"),
         ({"per_param": (1, 2)}, {}, "tokens a parameter"),
-        ({}, {"n_layer": 64}, "times the ladder's depth"),
+        ({}, {"n_layer": 64}, "times the small runs' depth"),
         ({}, {"batch_size": 512}, "batch of 512"),
-        ({"seeds": [0]}, {}, "1 seed"),
-        ({"model.qk_norm": "head"}, {}, "differs from the ladder in model.qk_norm"),
+        ({"seeds": [0]}, {}, "one seed"),
+        ({"model.qk_norm": "head"}, {}, "differs from the small runs in model.qk_norm"),
     ],
 )
 def test_safe_needs_evidence(table, ladder, target, doubt):
@@ -78,7 +78,7 @@ def test_a_second_seed_at_the_best_rate_alone_does_not_move_the_edge(table):
     second = [min(cell, key=lambda row: row["loss"]) | {"seed": 1} for cell in cells]
     after = forecast(write_table(table, first + second), lr=5e-4)["placements"]["pre"]
     assert [rung["edge"] for rung in after["rungs"]] == pytest.approx([rung["edge"] for rung in before["rungs"]])
-    assert after["safety"] == "untested" and "1 seed" in " ".join(after["doubts"])
+    assert after["safety"] == "untested" and "one seed" in " ".join(after["doubts"])
 
 
 def test_rungs_too_short_for_anything_to_learn_are_left_out(table):
@@ -102,7 +102,7 @@ def test_the_ranking_says_what_is_too_close_to_call(table, capsys):
 def test_a_refusal_gives_every_reason_and_a_ladder_that_is_not_refused(table, capsys):
     write_table(table, rows(shapes=[(2, 32), (4, 32)], warmups=[50], **{"model.init": "xavier"}))
     result = forecast(table)
-    for words in ("model.init=xavier", "warmup_steps=50", "three sizes", "model.d_model of 32 alone"):
+    for words in ("model.init=xavier", "warmup_steps=50", "three model sizes", "model.d_model of 32 alone"):
         assert words in result["placements"]["pre"]["reason"]
     shown = capsys.readouterr().out + (table.parent / "out/forecast.svg").read_text()
     assert not any(words in shown for words in ("launch", "holdout", "Bars"))

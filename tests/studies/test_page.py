@@ -7,11 +7,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from normlab.report.page import render_page
-from normlab.studies.findings import conclude
-from normlab.studies.post_mortems import post_mortems
-from normlab.studies.recommendation import recommend
-from normlab.studies.results import find_runs
+from normlab.report.report import write_report
 from normlab.util.plotting import PLACEMENT_COLOURS
 from tests.studies.simulated import write_grid, write_run
 
@@ -38,9 +34,8 @@ def page_file(tmp_path_factory):
     own = {"model.placement": MARKUP, "model.custom_placements": {MARKUP: {}}, "optim.lr": 0.01}
     write_run(root / "<i>long", 3.0, own, losses=spiked)
     write_run(root / "crash", None, {}, status="crashed", verdict=None, error="<script>alert(1)</script>")
-    findings = conclude(find_runs([root]))
-    (root / "report.html").write_text(render_page(findings, recommend(findings), post_mortems(findings)), "utf-8")
-    return root / "report.html"
+    write_report([root], root / "report")
+    return root / "report/report.html"
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +94,8 @@ def test_runs_sort_by_number_with_missing_losses_last(page):
 def test_runs_filter_by_words_verdict_and_placement(page):
     page.fill("#filter-text", "PRE 0.01-")
     assert sorted(column(page, 1)) == ["pre-0-0.01-0", "pre-0-0.01-1"]
+    page.fill("#filter-text", "long 0.01")  # its learning rate, which its name lacks
+    assert column(page, 1) == ["<i>long"]
     page.fill("#filter-text", "")
     page.select_option("#filter-placement", "Post-LN")
     assert len(column(page, 1)) == 4
@@ -114,7 +111,7 @@ def test_a_run_opens_with_its_settings_and_a_thinned_curve_keeps_its_spike(page)
     curve = dialog.locator("#run-loss .chart")
     assert curve.evaluate("chart => chart.data[0].x.length") < 2100
     expect(hover_at(page, curve, 12_345, 9.5)).to_contain_text("step 12,3459.5")
-    dialog.locator("select").select_option("residual_rms")
+    dialog.locator("select[name=measure]").select_option("residual_rms")
     expect(hover_at(page, dialog.locator("#run-layers .chart").first, 2, 2)).to_have_text("step 2, block 23")
 
 
@@ -123,13 +120,14 @@ def test_a_crash_shows_its_error_as_text(page):
 
 
 def test_placements_side_by_side_keep_their_colours_and_a_dead_run_does_not_set_the_scale(page):
-    page.select_option("#side-controls select", "residual_rms")
+    page.select_option("#side-controls select[name=measure]", "residual_rms")
     heatmaps = page.locator("#side-heatmaps .chart")
     scales = heatmaps.evaluate_all("charts => charts.map((chart) => 10 ** chart.data[0].zmax)")
-    assert scales == pytest.approx([3.0] * 3)  # Post-LN reaches 10.5
+    assert scales == pytest.approx([3.0, 3.0, 6.0])  # nothing is clipped
+    expect(heatmaps.last).to_contain_text("own")
     lines = page.locator("#side-lines .chart").first
     colours = lines.evaluate("chart => Object.fromEntries(chart.data.map((line) => [line.name, line.line.color]))")
-    assert colours["Pre-LN at 0.01"] == PLACEMENT_COLOURS["pre"]
+    assert colours["Pre-LN at 0.01, seed 1"] == PLACEMENT_COLOURS["pre"]
     page.get_by_label("Post-LN at").uncheck()
     expect(heatmaps).to_have_count(2)
     page.get_by_label("Post-LN at").check()
@@ -158,3 +156,21 @@ def test_at_390_px_a_runs_name_verdict_and_loss_are_visible_together(page):
     for cell in page.locator("#run-table tbody tr").first.locator("> *").all()[:3]:
         box = cell.bounding_box()
         assert box["x"] >= 0 and box["x"] + box["width"] <= 390
+
+
+def test_at_390_px_no_result_is_cut_off(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    edges = page.locator("table.results td").evaluate_all("cells => cells.map((c) => c.getBoundingClientRect().right)")
+    assert len(edges) > 10 and max(edges) <= 390
+
+
+def test_after_back_the_rows_follow_the_filter(page):
+    page.fill("#filter-text", "crash")
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.locator("#filter-text")).to_have_value("crash")
+    expect(page.locator("#run-table tbody tr:visible")).to_have_count(1)
+    page.reload()
+    page.fill("#filter-text", "")
+    page.locator("#side-lines").scroll_into_view_if_needed()
+    page.wait_for_selector("#side-heatmaps .main-svg")

@@ -97,6 +97,6 @@ def test_names_stay_text_and_the_page_loads_nothing(tmp_path):
     assert "<script>alert" not in (tmp_path / "report/report.html").read_text()
     assert "<b>x</b>" in page.text and "<script>alert(1)" in page.text
     assert all(link.startswith("#") for link in page.links)
-    assert "&lt;i&gt;$y$" in (tmp_path / "report/figures/curves-001.svg").read_text()
+    assert "&lt;i&gt;$y$" in next(tmp_path.glob("report/figures/curves*.svg")).read_text()
     assert {path.name.split("-")[0] for path in tmp_path.glob("report/figures/*")}.isdisjoint({"stability", "rate"})
     assert [row["run"] for row in csv.DictReader((tmp_path / "report/report.csv").open())] == ["<b>x</b>", "'=1+1"]

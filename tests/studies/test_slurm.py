@@ -88,6 +88,6 @@ def test_tasks_that_crashed_keep_their_error_and_an_array_stays_small(tiny, tmp_
         for log in tmp_path.glob("out/runs/*/train.log"):
             log.write_text("Traceback\nRuntimeError: no driver\nsrun: error: task 0: Exited with exit code 1\n")
     for _ in range(2):
-        assert main(command) == 1 and "crashed run(s) again" in capsys.readouterr().out
+        assert main(command) == 1 and " again, submit" in capsys.readouterr().out
         errors = [RunFolder(run).summary()["error"] for run in tmp_path.glob("out/runs/*")]
         assert errors == 3 * ["RuntimeError: no driver"]

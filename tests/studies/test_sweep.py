@@ -64,7 +64,7 @@ def test_a_crash_is_not_a_divergence_and_runs_of_two_ranks_go_side_by_side(sweep
     outcomes = [(run["status"], run["verdict"] == "diverged") for run in reported(sweep)]
     assert outcomes == [("finished", False), ("crashed", False)] * 2
     assert RunFolder(Path(sweep[-1], reported(sweep)[0]["dir"])).summary()["world_size"] == 2
-    assert "2 run(s) are crashed" in capsys.readouterr().out
+    assert "2 runs with the status crashed" in capsys.readouterr().out
 
 
 def test_a_dry_run_counts_and_writes_nothing(sweep, capsys):

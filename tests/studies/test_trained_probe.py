@@ -114,9 +114,7 @@ def test_it_names_an_idle_block_and_a_massive_activation(save, corpus, tmp_path,
 
     (summary,) = probe(tmp_path, corpus, save("mistral", change)[1])["models"]
     assert 1 in summary["does_little"] and summary["layer_loss_rise"][1] == pytest.approx(0, abs=1e-6)
-    assert "massive activations (*), the largest in channel 5 at position 0" in " ".join(
-        capsys.readouterr().out.split()
-    )
+    assert "The largest is in channel 5 at position 0" in " ".join(capsys.readouterr().out.split())
     assert not Peak(90, 0.01, 0, 0, 0).is_massive and not Peak(900, 1, 0, 0, 0).is_massive
 
 

@@ -15,6 +15,7 @@ from normlab.runs.folder import RunFolder
 from normlab.runs.history import History
 from normlab.runs.migrate import stored_bigram_loss
 from normlab.runs.records import Summary
+from normlab.util.console import counted
 from normlab.util.files import Json, strict
 
 SHOWN_MOVES = 4
@@ -54,9 +55,9 @@ def with_recoveries(findings: Json, summary: Json) -> Json:
     if summary.get("recovery_gave_up"):
         return findings | {
             "verdict": "diverged",
-            "verdict_reason": f"{reason}; recovery gave up after {count} rollback(s)",
+            "verdict_reason": f"{reason}; recovery gave up after {counted(count, 'rollback')}",
         }
-    return findings | {"verdict_reason": f"{reason}, after {count} rollback(s)"} if count else findings
+    return findings | {"verdict_reason": f"{reason}, after {counted(count, 'rollback')}"} if count else findings
 
 
 def rejudged(folder: RunFolder, history: History | None = None, config: RunConfig | None = None) -> Summary:

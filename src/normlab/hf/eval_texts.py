@@ -20,6 +20,7 @@ from normlab.data.spans import Span
 from normlab.data.token_files import read_tokens
 from normlab.data.token_import import check_ids
 from normlab.data.tokenizer import TextStream, Tokenizer
+from normlab.util.console import counted
 from normlab.util.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ def _of_files(files: list[SourceFile], config: DataConfig, tokenizer: Tokenizer)
             yield Chunk(tokenizer.encode_pieces([text], [number == 0])[0], len(text.encode()))
         yield None
     if tally.skipped_records or tally.empty_records:
-        log.warning(f"Left out {tally.skipped_records:,} broken and {tally.empty_records:,} empty record(s).")
+        log.warning(f"Left out {tally.skipped_records:,} broken and {counted(tally.empty_records, 'empty record')}.")
 
 
 def _of_tokens(blocks: Iterable[np.ndarray], tokenizer: Tokenizer) -> Iterator[Chunk | None]:

@@ -21,6 +21,7 @@ from normlab.hf.lineage import lineage_of, run_of
 from normlab.runs.checkpoint import Checkpoint, find_checkpoint
 from normlab.runs.folder import RunFolder
 from normlab.runs.study_folder import REPORT_FILE, REPORT_VERSION
+from normlab.util.console import counted
 from normlab.util.errors import InputError
 from normlab.util.files import Json, read_json
 
@@ -77,7 +78,7 @@ class Pretrained:
         """`names` are the parameters of the model that is to take these weights."""
         if unused := self.unused(names) if self.unused else []:
             raise InputError(
-                f"{self.name} holds {len(unused)} tensor(s) that its model lacks, such as {min(unused)}. "
+                f"{self.name} holds {counted(len(unused), 'tensor')} that its model lacks, such as {min(unused)}. "
                 "Use the config and the model code that made it."
             )
 
@@ -160,7 +161,8 @@ def averaged(source: Pretrained, count: int) -> Pretrained:
     steps = [step for step in folder.checkpoint_steps() if step <= last.step][-count:]
     if len(steps) < count:
         raise InputError(
-            f"{folder.path} has {len(steps)} checkpoint(s) up to step {last.step:,}. Lower --average, or train with "
+            f"{folder.path} has {counted(len(steps), 'checkpoint')} up to step {last.step:,}. "
+            "Lower --average, or train with "
             f"checkpoint.keep={count}."
         )
     config = folder.config()

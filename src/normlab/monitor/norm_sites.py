@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from normlab.monitor.blocks import named_arguments, stream_in, tensors_in
+from normlab.util.console import counted
 
 # What the residual stream passes through without being computed anew.
 _CARRIES = re.compile(r"(Add|Alias|Clone|Expand|Permute|Reshape\w*|ToCopy|Transpose|UnsafeView|View)Backward")
@@ -42,7 +43,7 @@ class NormSites:
             "before the head": self.before_head,
         }
         also = "".join(f"; {place}" for place, is_there in others.items() if is_there)
-        exceptions = f" ({len(self.blocks) - count} block(s) differ)" if count < len(self.blocks) else ""
+        exceptions = f" (but for {counted(len(self.blocks) - count, 'block')})" if count < len(self.blocks) else ""
         return f"Its norms sit {where}{exceptions}{also}."
 
 

@@ -17,7 +17,7 @@ from normlab.runs.folder import RunFolder
 from normlab.runs.writer import hardware, versions
 from normlab.training.compiling import pays_on_a_cpu
 from normlab.training.costs import GPUS, flops_per_token, gpu_named
-from normlab.util.console import Table, number
+from normlab.util.console import Table, counted, number
 from normlab.util.devices import DTYPES, pick_device
 from normlab.util.errors import InputError
 from normlab.util.files import Json
@@ -93,7 +93,7 @@ class Benchmark:
     def as_text(self) -> str:
         headline = (
             f"{self.params:,} parameters on {self.hardware['gpu'] or self.hardware['cpu']}: {self.precision}, "
-            f"ZeRO {self.zero_stage}, {self.threads} thread(s){', compiled' if self.compiled else ''}"
+            f"ZeRO {self.zero_stage}, {counted(self.threads, 'thread')}{', compiled' if self.compiled else ''}"
         )
         header = ["", "tokens/s", "s a step", "peak MB", "of the matmul peak", "steps timed"]
         parts = [

@@ -2,38 +2,45 @@
 
 import base64
 import math
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
-import jinja2
-
-from normlab.report.forecast import EDGE_NOTE, edge_figure, interval, launch_yaml, rungs_csv
+from normlab.report.answer import Answer, launch_command, render
+from normlab.report.forecast import edge_figure, interval, launch_yaml, rungs_csv
 from normlab.runs.study_folder import ADVICE_FILE, LAUNCH_FILE
 from normlab.studies.advice_plan import Budget, Design, Hardware, Stage
-from normlab.studies.advise import FORMAT_VERSION, PAGE_FILE, RUNGS_FILE, Advice, advice_output
+from normlab.studies.advise import FORMAT_VERSION, PAGE_FILE, RUNGS_FILE, Advice, advice_output, planned_cost
 from normlab.studies.comparisons import label_of
-from normlab.studies.ladder import Choice, Rung, variants_of
-from normlab.studies.laws import CONFIDENCE
+from normlab.studies.ladder import Rung, variants_of
 from normlab.studies.recommendation import Candidate
+from normlab.studies.results import WARMUP, full_name
 from normlab.training.costs import block_params
 from normlab.util.console import Table, number, wrapped
 from normlab.util.files import Settings, write_json
 from normlab.util.plotting import as_svg
 
 NAMED_RIVALS = 2
-_TEMPLATE = Path(__file__).with_name("web") / "advice.html"
+MORE_HEADROOM = 2  # a tied choice with this many times the headroom is pointed out
 _SAFETY = {
-    "safe": "The learning rate lies below the limit's interval, and forecasts that reach this far have succeeded.",
-    "untested": "The learning rate lies below the limit's interval, but the doubts below keep it from being safe.",
-    "too_low": "The learning rate may be too low: smaller runs this far below their best one did not learn.",
+    "safe": "Launch it. Its learning rate lies below the forecast limit, and forecasts that reach this far have held.",
+    "untested": "It is likely to train, since its learning rate lies below the forecast limit. But the forecast has "
+    "not been tested under these conditions (see the doubts), so watch the first steps with `normlab status`.",
+    "too_low": "The learning rate may be too low: small runs this far below their best one did not learn.",
+    "uncertain": "It may fail, since its learning rate lies within the interval of the forecast limit. Train with "
+    "train.recover=true, or lower the learning rate.",
 }
 
 
-def write_advice(advice: Advice, out: Path) -> str:
-    """Writes the config to launch, the page, the table and the JSON. Returns what the terminal shows."""
+def write_advice(advice: Advice, out: Path, arguments: Sequence[str] = ()) -> str:
+    """Writes the config to launch, the page, the table and the JSON. Returns what the terminal shows.
+
+    `arguments` are those of the command, which the page repeats with a larger budget.
+    """
     output = advice_output(out)
-    page = AdvicePage(advice)
+    page = AdvicePage(advice, out, arguments)
     headline = " ".join(advice.recommendation.headline.split())
-    launch = f"# {headline} Safety: {advice.recommendation.safety}. See {PAGE_FILE}.\n"
+    launch = f"# {headline} {PAGE_FILE} says how far to trust that.\n"
     launch += launch_yaml(advice.config, advice.config.optim.lr, out / "launch")
     output.write(LAUNCH_FILE, launch)
     output.write(PAGE_FILE, page.as_html(launch))
@@ -41,11 +48,13 @@ def write_advice(advice: Advice, out: Path) -> str:
         output.write(RUNGS_FILE, rungs_csv(advice.rungs))
     output.claim(ADVICE_FILE)
     write_json(out / ADVICE_FILE, advice.as_json(), FORMAT_VERSION)
-    return f"{page.as_text()}\nThe page: {out / PAGE_FILE}\nThe config: {out / LAUNCH_FILE}"
+    return f"{page.as_text()}\nThe page: {out / PAGE_FILE}\nTo launch it: {launch_command(out / LAUNCH_FILE)}"
 
 
 class AdvicePage:
-    def __init__(self, advice: Advice) -> None:
+    def __init__(self, advice: Advice, out: Path, arguments: Sequence[str] = ()) -> None:
+        self.out = out
+        self.arguments = arguments
         self.advice = advice
         self.recommendation = advice.recommendation
 
@@ -54,36 +63,78 @@ class AdvicePage:
         config = self.advice.config
         model = config.model
         return (
-            f"For {model.n_layer} blocks of width {model.d_model} ({block_params(model):,} parameters in the blocks) "
-            f"on {config.tokens:,} tokens, with {model.init_scheme} init, {model.norm} and {config.optim.name}."
+            f"Advice for a planned run of {model.n_layer} blocks of width {model.d_model} "
+            f"({block_params(model):,} parameters in the blocks) on {config.tokens:,} tokens, "
+            f"with {model.init_scheme} init, {model.norm} and {config.optim.name}."
         )
 
     @property
-    def findings(self) -> list[str]:
-        """What the advice rests on, a sentence each."""
+    def answer(self) -> Answer:
         recommendation = self.recommendation
-        sentences = []
-        if self.recommendation.is_guess:
-            sentences.append(f"It is a guess, because {'; '.join(recommendation.guess_reasons)}.")
-        if recommendation.candidates:
-            best = recommendation.candidates[0]
-            edge = interval(best.edge.value, best.edge.low, best.edge.high)
-            sentences.append(
-                f"The largest usable learning rate is forecast at {edge}, {best.margin:.1f} times the learning rate."
+        commands = {"To launch it": launch_command(self.out / LAUNCH_FILE)}
+        if self.advice.is_worth_settling and self.arguments:
+            commands["To be surer first"] = self._command_with_more_budget()
+        details = {"Why": self._why(), "Alternatives": self._alternatives()}
+        details = {heading: text for heading, text in details.items() if text}
+        return Answer(
+            self.subject, recommendation.headline, recommendation.trust, self._trust_text(), commands, details
+        )
+
+    def _trust_text(self) -> str:
+        advice, recommendation = self.advice, self.recommendation
+        text = _SAFETY.get(recommendation.safety, "It was the best of the runs that were made.")
+        if recommendation.is_guess:
+            text = (
+                f"Do not spend a large budget on it. It is a guess, because {'; '.join(recommendation.guess_reasons)}."
             )
-        if recommendation.safety in _SAFETY:
-            sentences.append(_SAFETY[recommendation.safety])
-        if close := recommendation.too_close:
-            others = f", and {len(close) - NAMED_RIVALS} more" if len(close) > NAMED_RIVALS else ""
-            named = ", ".join(_named(each.choice) for each in close[:NAMED_RIVALS])
-            sentences.append(f"Its loss is too close to call against that of {named}{others}.")
-        sentences += [f"{name} was dropped: {reason}." for name, reason in self.advice.dropped.items()]
-        if self.advice.settling_s:
-            effect = "would settle it" if self.recommendation.is_guess else "would leave fewer doubts"
-            sentences.append(
-                f"The same command with --budget {self.advice.budget.spell(self.advice.settling_s)} {effect}."
+        if not advice.settling_s:
+            return text
+        budget = advice.budget.spell(advice.settling_s)
+        if not advice.is_worth_settling:
+            planned = advice.budget.spell(advice.planned_s)
+            return f"{text} More small runs would cost more than the planned run itself, about {planned}: just try it."
+        effect = "would settle it" if recommendation.is_guess else "would leave fewer doubts"
+        return f"{text} The same command with --budget {budget} {effect}."
+
+    def _command_with_more_budget(self) -> str:
+        budget = self.advice.budget.spell(self.advice.settling_s or 0)
+        words = list(self.arguments)
+        for index, word in enumerate(self.arguments):
+            if word == "--budget":
+                words[index + 1] = budget
+            elif word.startswith("--budget="):
+                words[index] = f"--budget={budget}"
+        return f"cd {shlex.quote(str(Path.cwd()))} && {shlex.join(['normlab', 'advise', *words])}"
+
+    def _why(self) -> str:
+        if not self.recommendation.candidates:
+            return (
+                "It did best at the largest size that was tried."
+                if any(each.has_learned for each in self.advice.rungs)
+                else ""
             )
-        return sentences
+        best, *rivals = self.recommendation.candidates
+        limit = interval(best.edge.value, best.edge.low, best.edge.high)
+        rank = "No other choice is forecast to end clearly lower. " if rivals else ""
+        return (
+            f"{rank}Its limit, the largest usable learning rate, is forecast at {limit}. "
+            f"The low end of that interval is {best.margin:.1f} times the learning rate."
+        )
+
+    def _alternatives(self) -> str:
+        close = self.recommendation.too_close
+        if not close:
+            return ""
+        others = f", and {len(close) - NAMED_RIVALS} more" if len(close) > NAMED_RIVALS else ""
+        named = ", ".join(map(_named, close[:NAMED_RIVALS]))
+        text = f"Its loss is too close to call against that of {named}{others}."
+        safest = max(close, key=lambda candidate: candidate.margin)
+        if safest.margin >= MORE_HEADROOM * self.recommendation.candidates[0].margin:
+            text += (
+                f" If a failure would cost you most, take {_named(safest)} at a learning rate of {safest.lr:g}: the "
+                f"low end of its limit is {safest.margin:.1f} times that."
+            )
+        return text
 
     @property
     def cost(self) -> str:
@@ -99,15 +150,15 @@ class AdvicePage:
             if candidate is self.recommendation.candidates[0]:
                 behind = "advised"
             rates = [f"{candidate.lr:g}", interval(edge.value, edge.low, edge.high)]
-            return [candidate.choice.name, str(candidate.choice.warmup), *rates, behind, str(len(candidate.rungs))]
+            return [_named(candidate), *rates, f"{candidate.margin:.1f}×", behind, str(len(candidate.rungs))]
 
         header = [
-            "placement",
-            "warmup",
+            "configuration",
             "learning rate",
-            f"limit ({CONFIDENCE:.0%} interval)",
-            "loss at that learning rate",
-            "sizes",
+            "limit",
+            "headroom",
+            "loss against the advised one",
+            "sizes measured",
         ]
         return Table(header, list(map(row, self.recommendation.candidates))) if self.recommendation.candidates else None
 
@@ -115,9 +166,9 @@ class AdvicePage:
         def row(rung: Rung, variant: Settings) -> list[str]:
             edge = number(rung.edge, ".2g")
             return [
-                "{} × {}".format(*rung.shape),
+                "{} blocks of width {}".format(*rung.shape),
                 f"{rung.tokens:,}",
-                label_of({"model.placement": rung.config.model.placement} | variant),
+                label_of({"model.placement": full_name(rung.config.model)} | variant),
                 str(rung.warmup),
                 str(rung.seeds),
                 f"{rung.best_lr:g}" if rung.has_learned else "none learned",
@@ -127,14 +178,14 @@ class AdvicePage:
             ]
 
         header = [
-            "blocks × width",
+            "model",
             "tokens",
             "placement",
             "warmup",
             "seeds",
             "best learning rate",
-            "limit",
-            "loss",
+            "largest usable learning rate",
+            "best loss",
             "bigram loss",
         ]
         ordered = sorted(
@@ -144,7 +195,9 @@ class AdvicePage:
 
     def as_text(self) -> str:
         table = self.candidates_table()
-        sentences = [self.subject, *self.findings]
+        answer = self.answer
+        sentences = [self.subject, answer.trust_text, *answer.details.values()]
+        sentences += [f"{name} was dropped: {reason}." for name, reason in self.advice.dropped.items()]
         if self.advice.doubts:
             sentences.append(f"Doubts: {'; '.join(self.advice.doubts)}.")
         blocks = [table.as_text(), ""] if table else []
@@ -154,14 +207,15 @@ class AdvicePage:
         """`launch` is the text of launch.yaml, so that the page can be handed on by itself."""
         figure = None
         if self.recommendation.forecasts:
-            figure = base64.b64encode(as_svg(edge_figure(self.recommendation.forecasts, self.advice.config))).decode()
-        environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-        template = environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
-        return template.render(page=self, advice=self.advice, figure=figure, launch=launch, edge_note=EDGE_NOTE)
+            drawn = edge_figure(self.recommendation.forecasts, self.advice.config, marks_its_rate=True)
+            figure = base64.b64encode(as_svg(drawn)).decode()
+        return render("advice.html", page=self, advice=self.advice, top=self.answer, figure=figure, launch=launch)
 
 
-def _named(choice: Choice) -> str:
-    return f"{choice.name} with {choice.warmup} warmup steps" if choice.warmup else f"{choice.name} without warmup"
+def _named(candidate: Candidate) -> str:
+    choice = candidate.choice
+    name = label_of(choice.settings | {"model.placement": full_name(candidate.rungs[0].config.model)}, [WARMUP])
+    return f"{name} with {choice.warmup} warmup steps" if choice.warmup else f"{name} without warmup"
 
 
 def describe_plan(design: Design, hardware: Hardware, budget: Budget, settling_s: float) -> str:
@@ -193,21 +247,21 @@ def describe_plan(design: Design, hardware: Hardware, budget: Budget, settling_s
     sentences = [
         f"Expected cost: {budget.spell(sum(stage.cost for stage in stages))} of {budget}, on {hardware.name}. It takes "
         f"about {clock.spell(sum(stage.clock_s for stage in stages))} on the clock, without any wait in a queue. "
-        "The speed is assumed; the real ladder climbs as far as its timed runs allow.",
+        "The speed is assumed; the sizes grow as far as the timed runs allow.",
         f"A configuration has 0 or {design.warmup} warmup steps, and is one of: {names}.",
         "A model is named for its blocks and its width. Its heads are queries/keys×size.",
     ]
     are_proxies = bool(design.sizes[0].settings.get("model.proxy_width"))
     if are_proxies:
         sentences.append(
-            f"Each is a proxy: it is scaled to behave as the target does at width {design.target.model.d_model:,}."
+            f"Each is a proxy: it is scaled to behave as the planned run does at width {design.target.model.d_model:,}."
         )
     if stages:
         reach = block_params(design.target.model) / stages[-1].size.params
-        sentences.append(f"The target has {reach:,.1f} times the parameters of the largest.")
+        sentences.append(f"The planned run has {reach:,.1f} times the parameters of the largest.")
     if len(stages) < (least := 2 if are_proxies else 3):
         sentences.append(f"A forecast needs {least} model sizes, so the advice would be a guess.")
-    if settling_s > budget.seconds:
+    if budget.seconds < settling_s < planned_cost(design, hardware):
         sentences.append(f"About {budget.spell(settling_s)} would leave the fewest doubts.")
     table = [Table(list(rows[0]), [list(row.values()) for row in rows]).as_text(), ""] if rows else []
     return "\n".join([*table, *map(wrapped, sentences)])

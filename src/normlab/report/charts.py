@@ -1,26 +1,22 @@
-"""The report's charts: their data, for the page, and their SVG files, for papers and slides."""
+"""The data of the charts, which the page and figures.py both draw."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
-from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
-from matplotlib.ticker import MaxNLocator
 
-from normlab.runs.heatmap import extremes, notable_rows, robust_range, step_edges
 from normlab.runs.records import NO_VERDICT
+from normlab.runs.thinning import extremes, value_range
 from normlab.studies.comparisons import Arm, Comparison, WarmupGroup
 from normlab.studies.findings import CONDITION_KEYS, Findings, title_of
 from normlab.studies.results import WARMUP, RunResult, short_name
-from normlab.util.plotting import as_svg, legend, mark_phases, panel, placement_style, plain_log_ticks
+from normlab.util.plotting import placement_style
 
 LINES_PER_PANEL = 7
 CURVE_POINTS = 150
-SCALE_ROWS = 200  # of each run's monitored steps, which is enough to set a colour scale
+
 # Worst first, each with its cell's colour and the colour of text on it.
 OUTCOME_COLOURS = {
     "diverged": ("#000000", "white"),
@@ -30,47 +26,68 @@ OUTCOME_COLOURS = {
     "stable": ("#0072B2", "white"),
 }
 
-MAX_HEATMAP_ARMS = 24
-HEATMAP_COLUMNS = 200
-_BASELINE_DASHES = {"unigram loss": "--", "bigram loss": ":"}
 
-
-@dataclass(frozen=True)
-class Measure:
-    label: str
-    is_log: bool = True
-
-
-DRAWN_MEASURES = {
-    "grad_norm": Measure("gradient norm"),
-    "residual_rms": Measure("residual RMS"),
-    "residual_max": Measure("largest activation"),
-    "update_ratio": Measure("update / weight"),
-    "token_similarity": Measure("token similarity", is_log=False),
-    "attention_logit_max": Measure("largest attention logit"),
-    "attention_entropy": Measure("attention entropy", is_log=False),
+# A measure that is not here is labelled by its name.
+_LABELS = {
+    "loss": "training loss",
+    "val_loss": "validation loss",
+    "lr": "learning rate",
+    "grad_norm": "gradient norm",
+    "residual_max": "largest activation",
+    "update_ratio": "update / weight",
+    "attention_logit_max": "largest attention logit",
+    "grad_rms_over_eps": "gradient RMS / Adam's ε",
 }
+_LINEAR = ("token_similarity", "attention_entropy", "angular_distance")
+
+
+def measure_label(name: str) -> str:
+    words = name.replace("grad_norm_", "gradient norm of ").split("_")
+    return _LABELS.get(name) or " ".join(word.upper() if word in ("rms", "mlp") else word for word in words)
+
+
+def is_logarithmic(name: str, values: np.ndarray) -> bool:
+    """Whether a heatmap of this measure has log colours."""
+    return name not in _LINEAR and not (values < 0).any()
 
 
 @dataclass
 class ChartLine:
+    """At each x, the mean over the seeds and the band that they span."""
+
     name: str
     look: dict  # from placement_style
-    x: list[float]
-    y: list[float]
-    low: list[float]
-    high: list[float]
+    x: list[float] = field(default_factory=list)
+    y: list[float] = field(default_factory=list)
+    low: list[float] = field(default_factory=list)
+    high: list[float] = field(default_factory=list)
+    seeds: list[int] = field(default_factory=list)
+    failed: list[int] = field(default_factory=list)  # of the seeds
+    is_lower_bound: list[bool] = field(default_factory=list)
+
+    def add(self, x: float, values: Iterable[float], failed: int = 0, is_lower_bound: bool = False) -> None:
+        """Values that are not finite are left out, and so is an x that has no other."""
+        if finite := [float(value) for value in values if math.isfinite(value)]:
+            self.x.append(x)
+            self.y.append(fmean(finite))
+            self.low.append(min(finite))
+            self.high.append(max(finite))
+            self.seeds.append(len(finite))
+            self.failed.append(failed)
+            self.is_lower_bound.append(is_lower_bound)
 
 
 @dataclass
 class LineChart:
-    kind: str  # "rate" or "curves"
+    kind: str  # "rate" or "curves", or the x axis of `normlab plot`
     title: str
     x_label: str
     y_label: str
     lines: list[ChartLine]
     baselines: dict[str, float]
     y_range: tuple[float, float] | None = None  # where one blow-up would flatten the rest
+    is_log_x: bool = False
+    is_log_y: bool = False
     phase_starts: list[int] = field(default_factory=list)
 
 
@@ -126,15 +143,14 @@ def baselines_of(run: RunResult) -> dict[str, float]:
 
 
 def shared_scale(runs: list[RunResult], measure: str) -> tuple[float, float] | None:
-    """Set by the runs that learned, if there are any: a dead run's values would flatten all others."""
+    """For log colours. It is set by the runs that learned, since a dead run's values would flatten all others."""
+    return value_range(run.history.layers(measure) for run in runs if run.has_learned)
 
-    def sample(run: RunResult) -> np.ndarray:
-        values = run.history.layers(measure)
-        return values[:: len(values) // SCALE_ROWS + 1].copy()
 
-    is_log = DRAWN_MEASURES[measure].is_log
-    healthy = robust_range((sample(run) for run in runs if run.has_learned), is_log)
-    return healthy or robust_range(map(sample, runs), is_log)
+def fitting_scale(values: np.ndarray, shared: tuple[float, float] | None) -> tuple[float, float] | None:
+    """The shared scale if it holds these values, and else one of their own: a colour never hides a value."""
+    own = value_range([values])
+    return shared if shared and own and shared[0] <= own[0] and own[1] <= shared[1] else own
 
 
 def thinned_losses(run: RunResult, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -158,16 +174,12 @@ def _stability_map(warmup_group: WarmupGroup) -> StabilityMap:
 
 
 def _loss_against_rate(comparison: Comparison, arms: list[Arm], looks: dict[Arm, dict]) -> LineChart:
-    lines = []
-    for arm in arms:
-        scores = [list(by_seed.values()) for by_seed in arm.scores.values()]
-        means = list(map(fmean, scores))
-        name = arm.name(comparison.shared_keys)
-        lines.append(
-            ChartLine(name, looks[arm], list(arm.scores), means, list(map(min, scores)), list(map(max, scores)))
-        )
+    lines = [ChartLine(arm.name(comparison.shared_keys), looks[arm]) for arm in arms]
+    for line, arm in zip(lines, arms, strict=True):
+        for rate, by_seed in arm.scores.items():
+            line.add(rate, by_seed.values(), failed=sum((rate, seed) in arm.failed for seed in by_seed))
     baselines = baselines_of(comparison.leader.example)
-    return LineChart("rate", title_of(comparison), "learning rate", "validation loss", lines, baselines)
+    return LineChart("rate", title_of(comparison), "learning rate", "validation loss", lines, baselines, is_log_x=True)
 
 
 def _loss_curves(comparison: Comparison, arms: list[Arm], looks: dict[Arm, dict]) -> LineChart:
@@ -199,86 +211,3 @@ def _mean_curve(arm: Arm, name: str, look: dict) -> ChartLine:
         low=np.minimum.reduceat(losses.min(0), starts).tolist(),
         high=np.maximum.reduceat(losses.max(0), starts).tolist(),
     )
-
-
-HEATMAPS = {name: DRAWN_MEASURES[name].label for name in ("grad_norm", "residual_rms")}
-
-
-@dataclass
-class Picture:
-    kind: str
-    title: str
-    svg: bytes
-
-
-def draw_all(findings: Findings) -> Iterator[Picture]:
-    for chart in charts_of(findings):
-        yield _picture(
-            chart.kind, _draw_stability_map(chart) if isinstance(chart, StabilityMap) else _line_chart(chart)
-        )
-    arms = [arm for comparison in findings.comparisons for arm in comparison.arms]
-    for measure in HEATMAPS:
-        shown = [arm for arm in arms if arm.example.history.layers(measure).size > 1][:MAX_HEATMAP_ARMS]
-        if scale := shared_scale([arm.example for arm in shown], measure):
-            for arm in shown:
-                yield _picture(measure, _heatmap(arm, measure, LogNorm(*scale, clip=True)))
-
-
-def _picture(kind: str, figure: Figure) -> Picture:
-    return Picture(kind, figure.get_suptitle().replace("\n", " "), as_svg(figure))
-
-
-def _draw_stability_map(chart: StabilityMap) -> Figure:
-    columns = len(chart.rates)
-    rows = len(chart.warmups)
-    figure, axes = panel(chart.title, 0.95 + 0.5 * rows, xlabel="learning rate", ylabel="warmup")
-    for cell in chart.cells:
-        fill, ink = OUTCOME_COLOURS[cell.outcome]
-        text = f"{cell.loss:.3f}\n{cell.outcome}"
-        if cell.count < cell.seeds:
-            text += f" {cell.count}/{cell.seeds}"
-        axes.add_patch(Rectangle((cell.column - 0.5, cell.row - 0.5), 1, 1, facecolor=fill, edgecolor="white"))
-        axes.text(cell.column, cell.row, text, color=ink, ha="center", va="center", size=min(9, 40 / columns))
-    axes.set(xlim=(-0.5, columns - 0.5), ylim=(-0.5, rows - 0.5))
-    axes.set_xticks(range(columns), [f"{rate:g}" for rate in chart.rates], rotation=45 if columns > 7 else 0)
-    axes.set_yticks(range(rows), [str(warmup) for warmup in chart.warmups])
-    return figure
-
-
-def _line_chart(chart: LineChart) -> Figure:
-    figure, axes = panel(chart.title, xlabel=chart.x_label, ylabel=chart.y_label)
-    drawn = []
-    for line in chart.lines:
-        colour = line.look["color"]
-        if chart.kind == "rate":
-            drawn += axes.plot(line.x, line.y, **line.look)
-            axes.vlines(line.x, line.low, line.high, color=colour)
-        else:
-            drawn += axes.plot(line.x, line.y, markevery=0.15, linewidth=1.2, **line.look)
-            axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.15, linewidth=0)
-    for name, loss in chart.baselines.items():
-        drawn.append(axes.axhline(loss, color="grey", linewidth=0.8, linestyle=_BASELINE_DASHES[name]))
-    if chart.kind == "rate":
-        axes.set_xscale("log")
-        plain_log_ticks(axes.xaxis)
-    mark_phases(axes, chart.phase_starts)
-    if chart.y_range:
-        axes.set_ylim(*chart.y_range)
-    legend(figure, drawn, [*(line.name for line in chart.lines), *chart.baselines])
-    return figure
-
-
-def _heatmap(arm: Arm, measure: str, scale: LogNorm) -> Figure:
-    run = arm.example
-    values = run.history.layers(measure)
-    kept = notable_rows(values, HEATMAP_COLUMNS)
-    steps = [run.history.layer_steps(measure)[row] for row in kept]
-    title = f"{arm.name()}, learning rate {arm.best_rate:g}, seed {run.config.train.seed}: {run.outcome}"
-    figure, axes = panel(title, 2.5, xlabel="step", ylabel="block", facecolor="#BBBBBB")
-    block_edges = [block - 0.5 for block in range(values.shape[1] + 1)]
-    # Rasterised, or the file would hold a shape for every cell.
-    image = axes.pcolormesh(step_edges(steps), block_edges, values[kept].T.clip(1e-300), norm=scale, rasterized=True)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    plain_log_ticks(figure.colorbar(image, label=HEATMAPS[measure], extend="both").ax.yaxis)
-    return figure

@@ -16,6 +16,7 @@ from matplotlib.ticker import EngFormatter
 from normlab.configs.loading import merge, nest
 from normlab.configs.parsing import to_yaml
 from normlab.configs.schema import RunConfig
+from normlab.report.answer import portable_yaml
 from normlab.studies.comparisons import grouped
 from normlab.studies.evidence import LEAST_RUNGS, TESTED_SEEDS, cheapest_ladder
 from normlab.studies.forecast import Forecast, ForecastRanking, forecast_each, notes_on_variants, outcome_of, read_rungs
@@ -31,9 +32,10 @@ from normlab.studies.ladder import (
 )
 from normlab.studies.laws import CONFIDENCE
 from normlab.studies.recommendation import Recommendation, recommend_for
+from normlab.studies.results import FULL_NAMES
 from normlab.studies.results_table import csv_cell
 from normlab.training.costs import block_params
-from normlab.util.console import Table, number, wrapped
+from normlab.util.console import Table, counted, number, wrapped
 from normlab.util.errors import InputError
 from normlab.util.files import Contents, Json, OutputFolder, read_json, strict
 from normlab.util.plotting import as_svg, legend, panel, placement_style, plain_log_ticks
@@ -43,14 +45,14 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 RECORD_FILE = "forecast.json"
 LADDER_FILE = "ladder.yaml"
-_LAUNCH_NOTE = "# The target at the learning rate with the least expected loss, counting the risk of a failure.\n"
+_LAUNCH_NOTE = "# The planned run at the learning rate with the least expected loss, counting the risk of a failure.\n"
 SUGGESTED_RATES = [float(f"{1e-3 * 2.0**power:.3g}") for power in range(-7, 9)]
 
 SAFETY = {
     "safe": "is safe: it lies below the interval",
     "untested": "lies below the interval, but is not called safe",
     "uncertain": "lies inside the interval, so it may fail",
-    "too_low": "may be too low: on the ladder, runs this far below their best learning rate did not learn",
+    "too_low": "may be too low: small runs this far below their best learning rate did not learn",
     "unsafe": "is unsafe",
     "unknown": "cannot be judged",
 }
@@ -85,7 +87,7 @@ def run_forecast(sweeps: Sequence[str], target: RunConfig, out: Path, outcome: s
     for name, forecast in forecasts.items():
         forecast.outcome = outcome_of(forecast, outcomes, targets[name])
     if outcome and not any(forecast.outcome for forecast in forecasts.values()):
-        raise InputError(f"{outcome} has no finished run with the target's size and settings. Check --outcome.")
+        raise InputError(f"{outcome} has no finished run with the planned run's size and settings. Check --outcome.")
     recommendation = recommend_for(target, rungs)
     return _write_forecast(forecasts, targets, target, rungs + outcomes, out, warnings, ranking, recommendation)
 
@@ -141,9 +143,8 @@ def _write_forecast(
 
 
 def launch_yaml(target: RunConfig, rate: float, out_dir: Path) -> str:
-    settings = merge(target.model_dump(mode="json"), nest(rate_settings(target, rate)))
-    settings |= {"out_dir": str(out_dir), "deepspeed": without_rate_keys(target.deepspeed)}
-    return to_yaml(settings)
+    config = target.model_copy(update={"deepspeed": without_rate_keys(target.deepspeed)})
+    return portable_yaml(config, out_dir, rate_settings(target, rate))
 
 
 def _sizes_that_would_do(target: RunConfig) -> list[Size]:
@@ -165,15 +166,15 @@ def _ladder_yaml(target: RunConfig, sizes: list[Size], placements: list[str]) ->
         "search": "optim.lr",
         "seeds": list(range(TESTED_SEEDS)),
     }
-    return "# A ladder that can speak for the target. `normlab plan` gives its cost.\n" + to_yaml(study)
+    return "# Small runs that can speak for the planned run. `normlab plan` gives its cost.\n" + to_yaml(study)
 
 
 def _ladder_advice(sizes: list[Size], out: Path) -> list[str]:
     if not sizes:
-        return ["The target is too small to have a ladder below it. Sweep it directly."]
+        return ["The planned run is too small to have smaller models below it. Sweep it directly."]
     rungs = ", ".join(f"{size.name} on {size.tokens:,} tokens" for size in sizes)
     return [
-        wrapped(f"A ladder that would do has {rungs}. `normlab advise` fits one to a budget, or run this one:"),
+        wrapped(f"A study that would do has {rungs}. `normlab advise` fits one to a budget, or run this one:"),
         f"  normlab sweep --config {shlex.quote(str(out / LADDER_FILE))} --out {shlex.quote(str(out / 'ladder'))}",
     ]
 
@@ -236,7 +237,7 @@ def _edge(entry: Forecast) -> str:
 
 
 def warmup_table(placements: Mapping[str, Forecast], target: RunConfig) -> Table | None:
-    """None unless the ladder has several warmups."""
+    """None unless the small runs have several warmups."""
     varied = {name: entry for name, entry in placements.items() if len(entry.by_warmup) > 1}
     if not varied:
         return None
@@ -267,17 +268,15 @@ def _notes(placements: Mapping[str, Forecast], target: RunConfig) -> list[str]:
     entries = list(placements.values())
     reach = placements.get(target.model.placement, entries[0]).extrapolation
     notes = [
-        f"The target has {reach.params:,.1f} times the ladder's parameters, {reach.tokens:,.1f} times its tokens, "
-        f"{reach.n_layer:.3g} times its depth and {reach.d_model:.3g} times its width."
+        f"The planned run has {reach.params:,.1f} times the small runs' parameters, {reach.tokens:,.1f} times their "
+        f"tokens, {reach.n_layer:.3g} times their depth and {reach.d_model:.3g} times their width."
     ]
     if any(entry.kind != "declined" for entry in entries):
         notes.append(EDGE_NOTE)
     if any(entry.holdout_ratio for entry in entries):
         notes.append("The holdout ratio is forecast over outcome for the largest size, with that size left out.")
     if left_out := sum(entry.rungs_left_out for entry in entries):
-        notes.append(
-            f"{left_out} model size(s) are left out, since nothing of their size and length beat a bigram table."
-        )
+        notes.append(f"Left out {counted(left_out, 'model size')} at which no run beat a bigram table.")
     return notes
 
 
@@ -307,16 +306,16 @@ def _safety_sentence(placements: Mapping[str, Forecast], target: RunConfig) -> s
     if all(rung["init"] for entry in placements.values() for rung in entry.rungs):  # a table may not say
         subject = f"Under {model.init_scheme} init and {model.norm}, {subject}"
     if not (own := placements.get(model.placement)):
-        return f"{subject} cannot be judged: the ladder has no such placement."
+        return f"{subject} cannot be judged: no small run has that placement."
     sentence = f"{subject} with {target.schedule.warmup_steps} warmup steps {SAFETY[own.safety]}."
     return f"{sentence} Doubts: {'; '.join(own.doubts)}." if own.doubts and own.kind != "declined" else sentence
 
 
-def edge_figure(placements: Mapping[str, Forecast], target: RunConfig) -> Figure:
+def edge_figure(placements: Mapping[str, Forecast], target: RunConfig, marks_its_rate: bool = False) -> Figure:
     params = block_params(target.model)
     shown = {name: _rungs_to_show(entry, target) for name, entry in placements.items()}
-    labels = {"xlabel": "parameters in the blocks", "ylabel": "largest usable learning rate"}
-    figure, axes = panel(_title(placements, shown, target), height=3.6, xscale="log", yscale="log", **labels)
+    figure, axes = panel(_title(placements, shown, target), height=3.6, xscale="log", yscale="log")
+    axes.set(xlabel="parameters in the blocks", ylabel="largest usable learning rate")
     sizes = [params, *(rung["params"] for entry in placements.values() for rung in entry.rungs)]
     axes.set_xlim(min(sizes) / 1.5, max(sizes) * 1.8)
     lines = {}
@@ -335,7 +334,9 @@ def edge_figure(placements: Mapping[str, Forecast], target: RunConfig) -> Figure
         if entry.outcome and entry.outcome["edge"]:
             axes.plot(params * dodge, entry.outcome["edge"], "*", color=look["color"], markersize=11, mec="black")
         if rungs:
-            (lines[name],) = axes.plot([], [], **look | {"linestyle": "none"})
+            (lines[FULL_NAMES.get(name, name)],) = axes.plot([], [], **look | {"linestyle": "none"})
+    if lines and marks_its_rate:
+        lines["the advised learning rate"] = axes.axhline(target.optim.lr, color="black", linewidth=0.8, linestyle="--")
     if lines:
         legend(figure, list(lines.values()), lines)
     else:
@@ -370,7 +371,9 @@ def _title(placements: Mapping[str, Forecast], shown: Mapping[str, list[Json]], 
         title = f"Model sizes with {warmups[0]} warmup steps" if warmups[0] else "Model sizes without warmup"
     if any(entry.kind == "estimate" for entry in placements.values()):
         wanted = target.schedule.warmup_steps
-        title += ". Bars: the forecast" + ("" if warmups == [wanted] else f", with {wanted} warmup steps")
+        title += ". Bars: the forecast for the planned run" + (
+            "" if warmups == [wanted] else f", with {wanted} warmup steps"
+        )
     if any(entry.outcome and entry.outcome["edge"] for entry in placements.values()):
         title += ". Stars: the outcome"
     return title

@@ -9,8 +9,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from normlab.diagnostics.diagnosis import Diagnosis
 from normlab.diagnostics.rises import level_window, levels
-from normlab.runs.heatmap import extremes
 from normlab.runs.records import NO_VERDICT
+from normlab.runs.thinning import extremes
 from normlab.util.plotting import COLOURS, as_svg, mark_phases, plain_log_ticks
 
 BLUE, RED, GREEN, PINK, ORANGE, SKY, BLACK = COLOURS

@@ -6,24 +6,23 @@ import hashlib
 import json
 import math
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from plotly.offline import get_plotlyjs
 
 from normlab.report import charts, tables
-from normlab.runs.heatmap import FIRST_LOOKS, notable_rows, robust_range, step_edges
+from normlab.report.answer import Answer, render, web_file
+from normlab.runs.folder import RunFolder
+from normlab.runs.history import KEPT_MEASURES, History
+from normlab.runs.thinning import FIRST_LOOKS, notable_rows, step_edges, value_range
 from normlab.studies.comparisons import grouped, spelled
 from normlab.studies.findings import Findings, title_of
 from normlab.studies.post_mortems import ends_with_command
-from normlab.studies.recommendation import Recommendation
 from normlab.studies.results import RunResult, full_name, short_name
 from normlab.util.files import Json, strict
 from normlab.util.plotting import placement_style, style
 
-WEB_FOLDER = Path(__file__).with_name("web")
 SCRIPTS = ("charts.js", "run_charts.js", "run_table.js", "run_dialog.js", "side_by_side.js", "main.js")
 # Numbers in the whole page. The more runs there are, the fewer each gets.
 LOSS_BUDGET = 300_000
@@ -31,48 +30,43 @@ LAYER_BUDGET = 1_500_000
 LOSS_POINTS = (200, 2000)  # the least and the most for one run
 LAYER_COLUMNS = (FIRST_LOOKS + 10, 200)
 FIRST_CHOICES = 4
+RUNS_IN_FULL = 12  # of those that can be set side by side, this many have every measure
 
 
-def render_page(findings: Findings, recommendation: Recommendation, post_mortems: dict[RunResult, list[str]]) -> str:
+def render_page(findings: Findings, top: Answer, post_mortems: dict[RunResult, list[str]]) -> str:
     runs = findings.every_run
     figures = [dataclasses.asdict(chart) for chart in charts.charts_of(findings)]
-    scales = {name: scale for name in charts.DRAWN_MEASURES if (scale := charts.shared_scale(runs, name))}
-    data = {
-        "figures": figures,
-        "measures": {
-            name: dataclasses.asdict(charts.DRAWN_MEASURES[name]) | {"scale": scales[name]} for name in scales
-        },
-        "outcomeColours": charts.OUTCOME_COLOURS,
+    choices = _choices(findings)
+    looks = _looks(findings)
+    in_full = [runs[choice["run"]] for choice in choices[:RUNS_IN_FULL]]
+    run_data = [_run_data(run, findings, looks[run], post_mortems.get(run, []), run in in_full) for run in runs]
+    measures = {
+        name: charts.measure_label(name) for name in KEPT_MEASURES if any(name in each["layers"] for each in run_data)
+    }
+    measures |= {
+        name: charts.measure_label(name) for name in sorted({name for each in run_data for name in each["layers"]})
     }
     library = get_plotlyjs()
-    scripts = list(map(_web_file, SCRIPTS))
-    looks = _looks(findings)
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    return environment.from_string(_web_file("report.html")).render(
+    scripts = list(map(web_file, SCRIPTS))
+    return render(
+        "report.html",
         findings=findings,
-        recommendation=recommendation,
+        top=top,
         outcomes=Counter(run.outcome for run in runs),
-        comparisons=[
-            (title_of(comparison), tables.arms_table(comparison, findings)) for comparison in findings.comparisons
-        ],
+        comparisons=[(title_of(each), tables.arms_table(each, findings)) for each in findings.comparisons],
         tasks=tables.tasks_table(findings),
         figures=figures,
-        measures=data["measures"],
-        choices=_choices(findings),
+        measures=measures,
+        choices=choices,
         rows=[_row(run, looks[run]) for run in runs],
         post_mortems=post_mortems,
         ends_with_command=ends_with_command,
-        data=_as_script(data),
-        run_data=[_as_script(_run_data(run, findings, looks[run], post_mortems.get(run, []))) for run in runs],
-        css=_web_file("report.css"),
+        data=_as_script({"figures": figures, "measures": measures, "outcomeColours": charts.OUTCOME_COLOURS}),
+        run_data=list(map(_as_script, run_data)),
         library=library,
         scripts=scripts,
         script_hashes=" ".join(map(_script_hash, [library, *scripts])),
     )
-
-
-def _web_file(name: str) -> str:
-    return (WEB_FOLDER / name).read_text(encoding="utf-8")
 
 
 def _script_hash(script: str) -> str:
@@ -115,7 +109,7 @@ def _choices(findings: Findings) -> list[Json]:
     arms = [arm for arm in dict.fromkeys(ranked + findings.arms) if arm.recorded_runs]
     # The run shown is the arm's worst, so that a failure is there to be seen.
     shown = {arm: max(arm.recorded_runs, key=lambda run: (not run.has_learned, run.score)) for arm in arms}
-    labels = {shown[arm]: f"{arm.name()} at {arm.best_rate:g}" for arm in arms}
+    labels = {shown[arm]: f"{arm.name()} at {arm.best_rate:g}, seed {shown[arm].config.train.seed}" for arm in arms}
     labels |= {run: run.name for run in findings.external if len(run.history)}
     best_of_each = [shown[group[0]] for group in grouped(arms, lambda arm: arm.example.config.model.placement)]
     chosen = (best_of_each + findings.external)[:FIRST_CHOICES]
@@ -123,12 +117,14 @@ def _choices(findings: Findings) -> list[Json]:
     return [{"run": places[run], "label": label, "is_chosen": run in chosen} for run, label in labels.items()]
 
 
-def _run_data(run: RunResult, findings: Findings, look: dict, post_mortem: list[str]) -> Json:
+def _run_data(run: RunResult, findings: Findings, look: dict, post_mortem: list[str], is_in_full: bool) -> Json:
     count = len(findings.every_run)
     steps, losses = charts.thinned_losses(run, _clamped(LOSS_BUDGET // count, LOSS_POINTS))
+    history = run.history
+    if is_in_full and run.has_folder:
+        history = History(None, RunFolder(run.path).metrics(), keeps_every_measure=True)
     layers = {
-        name: _layer_data(run, name, LAYER_BUDGET // count // len(charts.DRAWN_MEASURES))
-        for name in charts.DRAWN_MEASURES
+        name: _layer_data(history, name, LAYER_BUDGET // count // len(KEPT_MEASURES)) for name in history.measures
     }
     metadata = {key: value for key, value in run.summary.items() if not isinstance(value, dict | list | None)}
     return {
@@ -151,15 +147,16 @@ def _run_data(run: RunResult, findings: Findings, look: dict, post_mortem: list[
     }
 
 
-def _layer_data(run: RunResult, measure: str, cells: int) -> Json | None:
-    values = run.history.layers(measure)
-    scale = robust_range([values], charts.DRAWN_MEASURES[measure].is_log)
+def _layer_data(history: History, measure: str, cells: int) -> Json | None:
+    values = history.layers(measure)
+    is_log = charts.is_logarithmic(measure, values)
+    scale = value_range([values], is_log)
     if values.size < 2 or scale is None:
         return None
     kept = notable_rows(values, _clamped(cells // values.shape[1], LAYER_COLUMNS))
-    steps = [run.history.layer_steps(measure)[row] for row in kept]
+    steps = [history.layer_steps(measure)[row] for row in kept]
     by_block = [_rounded(row, 3) for row in values[kept].T]
-    return {"steps": steps, "edges": step_edges(steps).tolist(), "values": by_block, "scale": scale}
+    return {"steps": steps, "edges": step_edges(steps).tolist(), "values": by_block, "scale": scale, "isLog": is_log}
 
 
 def _clamped(value: int, limits: tuple[int, int]) -> int:

@@ -2,18 +2,21 @@
 
 import dataclasses
 import os
+import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
-from normlab.configs.parsing import to_yaml
+from normlab.configs.schema import RunConfig
 from normlab.report import tables
-from normlab.report.charts import draw_all
+from normlab.report.answer import Answer, launch_command, portable_yaml
+from normlab.report.figures import draw_all
 from normlab.report.page import render_page
 from normlab.runs.study_folder import (
     BEST_FILE,
-    FIGURE_GLOBS,
+    REPORT_BEST_FILE,
     REPORT_VERSION,
     check_report_folder,
     check_sweep_folder,
@@ -21,20 +24,28 @@ from normlab.runs.study_folder import (
     report_output,
     sweep_output,
 )
-from normlab.studies.comparisons import Arm, Comparison
+from normlab.studies.comparisons import Comparison
 from normlab.studies.findings import Findings, conclude, title_of, warmup_sentences
 from normlab.studies.post_mortems import ends_with_command, post_mortems
-from normlab.studies.recommendation import Recommendation, recommend, recommend_for_advice
+from normlab.studies.recommendation import HOW_SURE, Recommendation, recommend, recommend_for_advice
 from normlab.studies.results import RunResult, find_runs
+from normlab.util.console import counted, listed
 from normlab.util.files import Json, OutputFolder
 
 TERMINAL_RUNS = 32  # a longer table is left to the page
 TERMINAL_ARMS = 12
 TERMINAL_WIDTH = 110
+_TRUST_TEXTS = dict.fromkeys(
+    ("sure", "likely", "unsure"), "It is a forecast from smaller runs. advice.html has the doubts."
+)
+_TRUST_TEXTS |= {
+    "guess": "These runs are too small or too few to settle it.",
+    "none": "These runs show nothing to use.",
+}
 
 
-def write_report(paths: Sequence[str | Path], out: Path) -> str:
-    """Returns what the terminal shows."""
+def write_report(paths: Sequence[str | Path], out: Path, form: Literal["markdown", "latex"] | None = None) -> str:
+    """Returns what the terminal shows: with a `form`, only the tables."""
     check_report_folder(out)
     is_sweep = is_sweep_folder(out)
     if is_sweep:
@@ -46,22 +57,47 @@ def write_report(paths: Sequence[str | Path], out: Path) -> str:
     output.write_record(_as_json(findings, recommendation, failures, out), REPORT_VERSION)
     output.write("report.csv", tables.runs_csv(findings))
     if findings.best and is_sweep:
-        sweep_output(out).write(BEST_FILE, _best_config(findings.best, out))
-    output.write("report.html", render_page(findings, recommendation, failures))
+        sweep_output(out).write(BEST_FILE, _best_config(findings.best.example.config, out))
+    output.write("report-tables.md", tables.tables_as(findings, "markdown"))
+    output.write("report-tables.tex", tables.tables_as(findings, "latex"))
+    launch = out / BEST_FILE
+    if recommendation.config and not is_sweep:
+        launch = out / REPORT_BEST_FILE
+        output.write(launch.name, _best_config(recommendation.config, out))
+    top = _answer(paths, recommendation, failures, launch)
+    output.write("report.html", render_page(findings, top, failures))
     _write_figures(findings, output)
-    return _as_text(findings, recommendation, failures, out)
+    return tables.tables_as(findings, form) if form else _as_text(findings, recommendation, failures, out)
+
+
+def _answer(
+    paths: Sequence[str | Path], recommendation: Recommendation, failures: dict[RunResult, list[str]], launch: Path
+) -> Answer:
+    details = dict(recommendation.details)
+    trust_text = details.pop(HOW_SURE, None) or _TRUST_TEXTS[recommendation.trust]
+    trust_text = trust_text.removeprefix("Not sure: ").removeprefix("Fairly sure ").removeprefix("Sure ")
+    commands = {}
+    if recommendation.config:
+        commands["To train it"] = launch_command(launch)
+    elif retries := [lines[-1] for run, lines in failures.items() if ends_with_command(run) and not run.has_learned]:
+        commands["To try a cure on one run"] = f"cd {shlex.quote(str(Path.cwd()))} && {retries[0]}"
+    names = listed(Path(path).expanduser().resolve().name for path in paths)
+    links = {"What failed": "#failures"} if failures else {}
+    trust_text = trust_text[0].upper() + trust_text[1:]
+    return Answer(
+        f"Report on {names}", recommendation.headline, recommendation.trust, trust_text, commands, details, links
+    )
 
 
 def _write_figures(findings: Findings, output: OutputFolder) -> None:
     counts: Counter[str] = Counter()
     written = set()
-    for picture in draw_all(findings):
-        counts[picture.kind] += 1
-        name = f"figures/{picture.kind}-{counts[picture.kind]:03d}.svg"
-        output.write(name, picture.svg)
+    for stem, svg in draw_all(findings):
+        counts[stem] += 1
+        name = f"figures/{stem}{f'-{counts[stem]}' if counts[stem] > 1 else ''}.svg"
+        output.write(name, svg)
         written.add(name)
-    for pattern in FIGURE_GLOBS:
-        output.remove(pattern, keep=written)
+    output.remove("figures/*.svg", keep=written)
 
 
 def _as_json(
@@ -93,10 +129,10 @@ def _as_json(
     }
 
 
-def _best_config(arm: Arm, out: Path) -> str:
-    settings = arm.example.config.model_dump(mode="json") | {"out_dir": str(out / "best")}
-    comment = "# The best configuration at the largest size, at its best learning rate. See report.html."
-    return f"{comment}\n{to_yaml(settings)}"
+def _best_config(config: RunConfig, out: Path) -> str:
+    return (
+        f"# The run that report.html recommends, or else the best of its runs.\n{portable_yaml(config, out / 'best')}"
+    )
 
 
 def _as_text(
@@ -137,7 +173,7 @@ def _arm_tables(findings: Findings) -> list[str]:
         texts.append(f"{title_of(comparison)}\n{table.as_text()}")
         room -= len(table.rows)
     if left_out := len(findings.arms) - (TERMINAL_ARMS - room):
-        texts.append(f"The report has {left_out} more configuration(s).")
+        texts.append(f"The report has {counted(left_out, 'more configuration')}.")
     return texts
 
 

@@ -4,17 +4,18 @@ import csv
 import io
 import math
 from statistics import fmean
+from typing import Literal
 
 from normlab.studies.comparisons import Arm, Comparison, settings_of
-from normlab.studies.findings import Findings
+from normlab.studies.findings import Findings, title_of
 from normlab.studies.results import RunResult
 from normlab.studies.results_table import csv_cell
 from normlab.studies.statistics import spike_score
 from normlab.training.costs import block_params
-from normlab.util.console import Table, number
+from normlab.util.console import Table, latex_text, markdown_text, number
 from normlab.util.files import Json
 
-_PAGE_COLUMNS = ("learning-rate sensitivity", "spike score, %", "tokens/s")
+_PAGE_COLUMNS = ("learning-rate sensitivity", "loss spikes, %", "gradient spikes, %", "tokens/s")
 
 
 def arm_figures(arm: Arm, findings: Findings) -> Json:
@@ -23,6 +24,7 @@ def arm_figures(arm: Arm, findings: Findings) -> Json:
     spike_scores = [
         spike_score(run.history.curve().without_planned_jumps(run.history.losses)) for run in arm.recorded_runs
     ]
+    grad_spike_scores = [spike_score(run.history.grad_norms) for run in arm.recorded_runs]
     return {
         "settings": arm.settings,
         "conditions": arm.conditions,
@@ -36,6 +38,7 @@ def arm_figures(arm: Arm, findings: Findings) -> Json:
         "least_warmup_steps": warmup_group.least_warmup,
         "lr_sensitivity": math.nan if findings.is_searched else arm.sensitivity,  # it needs the same rates for all
         "spike_score": fmean(spike_scores) if spike_scores else math.nan,
+        "grad_spike_score": fmean(grad_spike_scores) if grad_spike_scores else math.nan,
         "tokens_per_s": fmean(run.summary.get("tokens_per_s") or math.nan for run in arm.best_runs),
     }
 
@@ -66,12 +69,13 @@ def _arm_cells(arm: Arm, comparison: Comparison, findings: Findings) -> dict[str
         else f"{arm.failed_verdicts} in {figures['failed_seeds']} of {seeds}",
         "loss": number(arm.loss, ".3f"),
         "at learning rate": f"{arm.best_rate:g}",
-        "behind the leader": _gap_to_leader(arm, comparison),
+        "behind the best": _gap_to_leader(arm, comparison),
         "learning rates within 1%": near_best if has_rates else "-",
         "largest usable learning rate": usable if has_rates else "-",
         "least warmup": number(figures["least_warmup_steps"], "d"),
         "learning-rate sensitivity": number(figures["lr_sensitivity"], ".3f"),
-        "spike score, %": number(figures["spike_score"], ".2f"),
+        "loss spikes, %": number(figures["spike_score"], ".2f"),
+        "gradient spikes, %": number(figures["grad_spike_score"], ".2f"),
         "tokens/s": number(figures["tokens_per_s"], ",.0f"),
     }
 
@@ -80,7 +84,7 @@ def _gap_to_leader(arm: Arm, comparison: Comparison) -> str:
     if not comparison.leader.has_learned:
         return "-"
     if arm is comparison.leader:
-        return "leader"
+        return "best"
     if not arm.has_learned:
         return "-"
     gap = comparison.differences[arm]
@@ -106,6 +110,16 @@ def tasks_table(findings: Findings) -> Table | None:
             ]
             rows.append([arm.name(), name, *figures])
     return Table(["configuration", "task", "accuracy", "chance", "bits per byte", "questions"], rows) if rows else None
+
+
+def tables_as(findings: Findings, form: Literal["markdown", "latex"]) -> str:
+    """The results of each comparison and of the tasks, each under its title."""
+    titled = [(title_of(each), arms_table(each, findings, is_brief=True)) for each in findings.comparisons]
+    if tasks := tasks_table(findings):
+        titled.append(("Benchmark tasks", tasks))
+    if form == "markdown":
+        return "\n".join(f"{markdown_text(title)}:\n\n{table.as_markdown()}\n" for title, table in titled)
+    return "\n".join(f"% {latex_text(title)}\n{table.as_latex()}\n" for title, table in titled)
 
 
 def runs_table(runs: list[RunResult]) -> Table:

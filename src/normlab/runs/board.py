@@ -29,8 +29,8 @@ from torch.utils.tensorboard import summary as summaries
 from normlab.configs.loading import flatten
 from normlab.configs.schema import RunConfig
 from normlab.runs.folder import RunFolder
-from normlab.runs.heatmap import draw_layers
 from normlab.runs.history import History
+from normlab.runs.layer_picture import draw_layers
 from normlab.runs.records import MetricsRow, Recovery
 from normlab.runs.study_folder import SWEEP_FILE, SWEEP_VERSION
 from normlab.util.errors import InputError
@@ -254,11 +254,11 @@ class Board:
                     value = Summary.Value(tag=f"Loss/abandoned_{number}", simple_value=loss)
                     self.events.add(Summary(value=[value]), row["step"])
 
-    def add_heatmaps(self, history: History) -> None:
+    def add_pictures(self, history: History) -> None:
         for name in ("grad_norm", "residual_rms"):
             picture = draw_layers(name, history.layers(name), history.monitored_steps)
             if picture is not None:
-                self.events.add(summaries.image(f"heatmap/{name}", picture, dataformats="HWC"), len(history))
+                self.events.add(summaries.image(f"by_block/{name}", picture, dataformats="HWC"), len(history))
 
     def flush(self) -> None:
         self.events.flush()

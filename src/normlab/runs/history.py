@@ -10,6 +10,7 @@ import numpy as np
 
 from normlab.runs.curve import Branch, Curve, has_collapsed
 from normlab.runs.folder import RunFolder
+from normlab.runs.records import MetricsRow
 from normlab.util.errors import InputError
 from normlab.util.files import Json
 
@@ -27,7 +28,14 @@ KEPT_MEASURES = (
 class History:
     """Steps rise. Those of another trainer's run may start anywhere, and have gaps."""
 
-    def __init__(self, unigram_loss: float | None, rows: Iterable[Json] = (), bigram_loss: float | None = None) -> None:
+    def __init__(
+        self,
+        unigram_loss: float | None,
+        rows: Iterable[Json] = (),
+        bigram_loss: float | None = None,
+        keeps_every_measure: bool = False,
+    ) -> None:
+        self.keeps_every_measure = keeps_every_measure
         self.unigram_loss = unigram_loss or math.nan  # of the validation tokens
         self.bigram_loss = bigram_loss
         self.branch = Branch()
@@ -38,6 +46,7 @@ class History:
         self._steps = array("q")
         self._losses = array("d")
         self._baselines = array("d")
+        self._grad_norms = array("d")
         self._layers: dict[str, list[np.ndarray]] = defaultdict(list)
         self._layer_steps: dict[str, list[int]] = defaultdict(list)
         for row in rows:
@@ -56,6 +65,7 @@ class History:
         self._steps.append(row["step"])
         self._losses.append(math.nan if row["loss"] is None else row["loss"])
         self._baselines.append(row.get("batch_unigram_loss") or self.unigram_loss)
+        self._grad_norms.append(row.get("grad_norm") or math.nan)
         if row.get("phase", 1) > self._phase:
             self.phase_starts.append(row["step"])
         self._phase = row.get("phase", 1)
@@ -63,7 +73,7 @@ class History:
             self.skipped[row["step"]] = row["skipped"]
         if "layer_grad_norm" in row:
             self.monitored_steps.append(row["step"])
-            for name in KEPT_MEASURES:
+            for name in MetricsRow(row).layers if self.keeps_every_measure else KEPT_MEASURES:
                 if f"layer_{name}" in row:
                     self._layers[name].append(np.array(row[f"layer_{name}"], np.float64))
                     self._layer_steps[name].append(row["step"])
@@ -80,6 +90,15 @@ class History:
     def losses(self) -> np.ndarray:
         """NaN where the loss was not finite."""
         return np.array(self._losses)
+
+    @property
+    def grad_norms(self) -> np.ndarray:
+        return np.array(self._grad_norms)
+
+    @property
+    def measures(self) -> list[str]:
+        """The per-layer ones that it has."""
+        return [name for name, rows in self._layers.items() if rows]
 
     def curve(self, start: int = 0) -> Curve:
         """From the row with this index on. It costs nothing for the rows before."""

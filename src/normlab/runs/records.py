@@ -1,5 +1,7 @@
 """A run's summary, its metrics rows and its recoveries, as typed records. It imports nothing slow."""
 
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -125,6 +127,14 @@ class MetricsRow(StoredRecord):
         }
 
 
+def layer_rows(rows: Iterable[Json]) -> Iterator[Json]:
+    """A row per monitored step and block: `step`, `layer` from 0, and each measure without its `layer_`."""
+    for row in rows:
+        layers = MetricsRow(row).layers
+        for layer, values in enumerate(itertools.zip_longest(*layers.values())):
+            yield {"step": row["step"], "layer": layer, **dict(zip(layers, values, strict=True))}
+
+
 @dataclass(frozen=True)
 class Recovery:
     cause: Cause
@@ -143,7 +153,7 @@ class Recovery:
         if self.replaced_steps:
             cures.append("other batches for steps {:,} to {:,}".format(*self.replaced_steps))
         if self.peak_lr:
-            cures.append(f"a peak rate of {self.peak_lr:.3g} after {self.warmup_steps:,} warmup steps")
+            cures.append(f"a peak learning rate of {self.peak_lr:.3g} after {self.warmup_steps:,} warmup steps")
         since = "" if self.cause == "stall" else f", from step {self.onset:,}"
         back = f"went back to step {self.checkpoint:,}" if self.checkpoint else "began again"
         return f"At step {self.step:,} {_CAUSES[self.cause]}{since}. The run {back}, with {' and '.join(cures)}."

@@ -12,6 +12,7 @@ from normlab.util.files import Contents, OutputFolder, read_json, write_atomical
 SWEEP_FILE = "sweep.json"
 SWEEP_VERSION = 1
 SCRIPT_FILE = "sweep.sbatch"
+REPORT_BEST_FILE = "report-best.yaml"
 BEST_FILE = "best.yaml"
 REPORT_FILE = "report.json"
 REPORT_VERSION = 1
@@ -31,7 +32,8 @@ def sweep_output(out: Path) -> OutputFolder:
 
 
 def report_output(out: Path) -> OutputFolder:
-    return OutputFolder(out, Contents(REPORT_FILE, ("report.csv", "report.html", *FIGURE_GLOBS)))
+    files = "report.csv", "report.html", "report-tables.md", "report-tables.tex", REPORT_BEST_FILE
+    return OutputFolder(out, Contents(REPORT_FILE, (*files, *FIGURE_GLOBS)))
 
 
 def is_sweep_folder(out: Path) -> bool:

@@ -208,7 +208,7 @@ class RunWriter:
         """Before a checkpoint, so that the record never lags behind one."""
         if self.writes:
             sync(self.folder.metrics_path)
-            self.board.add_heatmaps(self.history)
+            self.board.add_pictures(self.history)
             self.board.flush()
             self.summarise("running")
 

@@ -33,6 +33,7 @@ from normlab.studies.ladder import (
 from normlab.studies.pool import visible_gpus
 from normlab.training.compiling import pays_on_a_cpu
 from normlab.training.costs import DEFAULT_GPU, GPUS, Speed, block_params, flops_per_token, gpu_named, spelled_as_listed
+from normlab.util.console import counted
 from normlab.util.cores import usable_cores
 from normlab.util.errors import InputError
 from normlab.util.files import Settings
@@ -202,7 +203,9 @@ def find_hardware(
     if budget.counts_gpus or gpu:
         raise InputError("This machine has no GPU. Give GPU-hours with --slurm or --dry-run, or a time without --gpu.")
     lanes = max(min(usable_cores() // ranks, jobs or usable_cores()), 1)
-    return Hardware(f"{lanes * ranks} CPU core(s)", CPU_CORE, vocab_size, ranks, lanes, charge=1, deadline_s=deadline_s)
+    return Hardware(
+        f"{counted(lanes * ranks, 'CPU core')}", CPU_CORE, vocab_size, ranks, lanes, charge=1, deadline_s=deadline_s
+    )
 
 
 def _gpu_name(given: str | None, cards: int) -> str:
@@ -381,7 +384,7 @@ def compared_variants(target: RunConfig, placements: list[str], compared: Sequen
         with_changes(target, {key: parsed[0]})  # names a key that does not exist
         if not is_comparable(key):
             raise InputError(
-                f"--compare cannot take {key}. The ladder chooses the size, the placement, the learning rate and the "
+                f"--compare cannot take {key}. normlab chooses the size, the placement, the learning rate and the "
                 "warmup, and its runs share their data. Use --placements, or `normlab sweep`."
             )
         values[key] = parsed
@@ -401,7 +404,7 @@ def ladder_sizes(
     """Smallest first: proxies, or else models that are both shallower and narrower."""
     for key in ("start_from", "weights_from"):
         if getattr(target.train, key):
-            raise InputError(f"A ladder trains from scratch, and the target has train.{key}. Set it to null.")
+            raise InputError(f"The small runs train from scratch, and the planned run has train.{key}. Set it to null.")
     configs = [with_changes(target, {key: json.loads(value) for key, value in each}) for each in variants]
     # muP needs no proxy, and there is no rule for SGD or for what a plug-in computes.
     if not any(
@@ -416,7 +419,7 @@ def ladder_sizes(
         if len(proxies) >= 2:
             return proxies[::-1]
     if not (sizes := smaller_sizes(target, ranks)):
-        raise InputError("The target is too small to have a ladder below it. Use `normlab sweep` on the target itself.")
+        raise InputError("The planned run is too small to have smaller models below it. Use `normlab sweep` on it.")
     wide = [size for size in sizes if size.settings["model.d_model"] >= USEFUL_WIDTH]
     return (wide if len(wide) >= LEAST_RUNGS else sizes)[::-1]
 

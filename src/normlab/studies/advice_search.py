@@ -125,7 +125,7 @@ class Search:
                 closing = max(before[name] - after[name], 0)
                 if min(before[name], after[name]) > CLEAR_LOSS and after[name] - strides * closing > CLEAR_LOSS / 2:
                     reasons[name] = (
-                        f"its loss was {before[name]:.1%} above the leader's on {lower.name}, "
+                        f"its loss was {before[name]:.1%} above the best on {lower.name}, "
                         f"and {after[name]:.1%} on {upper.name}"
                     )
         return dict(sorted(reasons.items()))

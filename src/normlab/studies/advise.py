@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import re
 import signal
 import sys
@@ -28,7 +29,7 @@ from normlab.studies.results import RunResult
 from normlab.studies.slurm import prepare_tasks
 from normlab.studies.sweep import record_outcome
 from normlab.training.preflight import preflight
-from normlab.util.console import progress_bar
+from normlab.util.console import counted, progress_bar
 from normlab.util.errors import InputError
 from normlab.util.files import Contents, Json, OutputFolder, read_json
 
@@ -97,7 +98,7 @@ def resume_or_begin(design: Design, budget: Budget, ranks: int, out: Path) -> tu
         (each for each in earlier_spellings(design.target) if _digest(each, ranks) == progress.target), None
     )
     if not (began_as and sizes):
-        raise InputError(f"{out} has the ladder of another target, or of other --ranks. Choose another folder.")
+        raise InputError(f"{out} has the runs for another planned run, or of other --ranks. Choose another folder.")
     if progress.counts_gpus != budget.counts_gpus:
         kind = "GPU-hours" if progress.counts_gpus else "time"
         raise InputError(f"{out} began with a budget in {kind}. Give the new one in {kind} too.")
@@ -321,6 +322,11 @@ class Advice:
     spent_s: float
     settling_s: float | None  # the budget that would settle it; None if this one has, or none would
     hardware: str
+    planned_s: float = math.inf  # what the planned run itself would cost
+
+    @property
+    def is_worth_settling(self) -> bool:
+        return self.settling_s is not None and self.settling_s - self.spent_s < self.planned_s
 
     @property
     def config(self) -> RunConfig:
@@ -334,7 +340,7 @@ class Advice:
             doubts.append(f"the budget had no room to try {', '.join(self.untried)}")
         if self.crashed:
             doubts.append(
-                f"{len(self.crashed)} run(s) crashed, and the same command tries them again: {self.crashed[0]}"
+                f"{counted(len(self.crashed), 'run')} crashed, and the same command tries them again: {self.crashed[0]}"
             )
         return doubts
 
@@ -347,6 +353,7 @@ class Advice:
             "settings": recommendation.settings,
             "safety": recommendation.safety,
             "is_guess": recommendation.is_guess,
+            "trust": recommendation.trust,
             "margin": recommendation.candidates[0].margin if recommendation.candidates else None,
             "spent_s": self.spent_s,
             "budget_s": self.budget.seconds,
@@ -362,6 +369,13 @@ class Advice:
                 for each in recommendation.candidates
             ],
         }
+
+
+def planned_cost(design: Design, hardware: Hardware) -> float:
+    """Of the planned run itself, in the budget's seconds."""
+    sized = hardware.sized_for(design.target)
+    seconds = sized.run_seconds(design.target)
+    return sized.share(seconds) if sized.gpus else sized.cost([seconds])
 
 
 def advice_of(scheduler: Scheduler, where: str) -> Advice:
@@ -388,4 +402,5 @@ def advice_of(scheduler: Scheduler, where: str) -> Advice:
         if recommendation.safety == "safe" or is_exhausted
         else max(settling_s, 1.5 * scheduler.budget.seconds),
         hardware=where,
+        planned_s=progress.slowness * planned_cost(design, scheduler.hardware),
     )

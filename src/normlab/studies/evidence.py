@@ -19,6 +19,7 @@ from normlab.studies.ladder import (
 )
 from normlab.studies.laws import LOSS, RATE, Law, Point, Prediction, Quantity, fit, of_proxies, predict_loss
 from normlab.training.costs import block_params
+from normlab.util.console import counted
 
 Measure = Callable[[Rung], float | None]
 
@@ -166,26 +167,28 @@ def refusals(ladder: Ladder) -> list[str]:
     target = ladder.target
     theirs, ours = recipe_of(ladder.rungs[-1].config), recipe_of(target)
     reasons = [
-        f"the ladder has {key}={theirs[key]}, and the target {ours[key]}"
+        f"the small runs have {key}={theirs[key]}, and the planned run {ours[key]}"
         for key in ladder.differences
         if key in DECISIVE
     ]
     warmups, warmup = ladder.warmups, target.schedule.warmup_steps
     if warmup < warmups[0] or (len(warmups) == 1 and warmup != warmups[0]):
         listed = " and ".join(map(str, warmups[:3]))
-        reasons.append(f"the ladder has schedule.warmup_steps={listed}, and the target {warmup}")
+        reasons.append(f"the small runs have schedule.warmup_steps={listed}, and the planned run {warmup}")
     count = len({rung.shape for rung in ladder.rungs})
     if ladder.has_proxies:
-        return reasons if count > 1 else [*reasons, "a forecast needs proxies of two sizes, and the ladder has one"]
+        return (
+            reasons if count > 1 else [*reasons, "a forecast needs proxies of two sizes, and the small runs have one"]
+        )
     if count < LEAST_RUNGS:
-        reasons.append(f"a law needs three sizes, and the ladder has {count}")
+        reasons.append(f"a forecast needs three model sizes, and the small runs have {count}")
     for key in ("n_layer", "d_model"):
         sizes = [getattr(rung.config.model, key) for rung in ladder.rungs]
         wanted = getattr(target.model, key)
         span = (max(sizes) / min(sizes)) ** MAX_SPANS
         if not min(sizes) / span <= wanted <= max(sizes) * span:
             spanned = f"from {min(sizes)} to {max(sizes)}" if span > 1 else f"of {sizes[0]} alone"
-            reasons.append(f"a ladder with model.{key} {spanned} cannot speak for {wanted}")
+            reasons.append(f"small runs with model.{key} {spanned} cannot speak for {wanted}")
     return reasons
 
 
@@ -194,11 +197,11 @@ def weak_evidence(ladder: Ladder) -> list[str]:
     rungs, target = ladder.rungs, ladder.target
     doubts = []
     if behind := [rung for rung in rungs if rung.beats_bigram is False]:
-        doubts.append(f"{len(behind)} of its {len(rungs)} model sizes do not beat a bigram count table")
+        doubts.append(f"{len(behind)} of the {len(rungs)} model sizes do not beat a bigram count table")
     theirs = max(rung.tokens / rung.params for rung in rungs)
     ours = target.tokens / block_params(target.model)
     if min(ours, TOKENS_PER_PARAM) > FEWER_TOKENS * theirs:  # the reach in tokens is a doubt of its own
-        doubts.append(f"the ladder has at most {theirs:.3g} tokens a parameter, and the target {ours:.3g}")
+        doubts.append(f"the small runs have at most {theirs:.3g} tokens a parameter, and the planned run {ours:.3g}")
     return doubts
 
 
@@ -207,33 +210,33 @@ def doubts_about(ladder: Ladder, law: Prediction | None) -> list[str]:
     rungs, target = ladder.rungs, ladder.target
     doubts = weak_evidence(ladder)
     if any(rung.beats_bigram is None for rung in rungs):
-        doubts.append("the ladder has no bigram_loss, so it is not known to beat a bigram count table")
+        doubts.append("the small runs have no bigram_loss, so they are not known to beat a bigram count table")
     if any(rung.has_assumed_warmup for rung in rungs):
-        doubts.append("the table has no warmup_steps, so its runs are only assumed to have the target's warmup")
+        doubts.append("the table has no warmup_steps, so its runs are only assumed to have the planned run's warmup")
     if ladder.has_proxies:
-        doubts.append("no forecast from proxies has been checked against its trained target yet")
+        doubts.append("no forecast from proxies has been checked against the model that it foretold")
     reach = asdict(reach_of(ladder))
     beyond = [key for key, limit in TESTED_REACH.items() if reach[key] > 1.01 * limit]
     if ladder.has_proxies:
         beyond = [key for key in beyond if key not in ("params", "d_model")]
     doubts += [
-        f"the target has {reach[key]:.3g} times the ladder's {_REACH_NAMES[key]}, and up to {TESTED_REACH[key]:g} "
-        "is tested"
+        f"the planned run has {reach[key]:.3g} times the small runs' {_REACH_NAMES[key]}, "
+        f"and up to {TESTED_REACH[key]:g} times has been tested"
         for key in beyond
         if key != "steps" or "tokens" not in beyond
     ]
     batches = [rung.config.train.batch_size for rung in rungs]
     if not min(batches) / OTHER_BATCH <= target.train.batch_size <= max(batches) * OTHER_BATCH:
-        doubts.append(f"the target's batch of {target.train.batch_size} is far from the ladder's")
+        doubts.append(f"the planned run's batch of {target.train.batch_size} is far from that of the small runs")
     if target.schedule.warmup_steps > ladder.warmups[-1]:
-        doubts.append(f"the ladder's longest warmup is {ladder.warmups[-1]} steps")
+        doubts.append(f"the longest warmup of the small runs is {ladder.warmups[-1]} steps")
     if ladder.differences:
         names = ["a plug-in's code" if key.endswith("_sha256") else key for key in ladder.differences]
-        doubts.append(f"the target differs from the ladder in {', '.join(dict.fromkeys(names))}")
-    if (seeds := min(rung.seeds for rung in rungs)) < TESTED_SEEDS:
-        doubts.append(f"a model size has {seeds} seed(s), and {TESTED_SEEDS} are tested")
+        doubts.append(f"the planned run differs from the small runs in {', '.join(dict.fromkeys(names))}")
+    if min(rung.seeds for rung in rungs) < TESTED_SEEDS:
+        doubts.append(f"some model size ran with one seed, and the forecast was validated with {TESTED_SEEDS}")
     if failed := [rung for rung in rungs if rung.edge is None]:
-        doubts.append(f"on {len(failed)} model size(s) no learning rate learned on every seed")
+        doubts.append(f"on {counted(len(failed), 'model size')} no learning rate learned on every seed")
     if law and law.holdout_ratio is None:
-        doubts.append("the ladder is too small to check itself on its largest model size")
+        doubts.append("there are too few model sizes to check the forecast on the largest")
     return doubts

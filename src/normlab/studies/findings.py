@@ -29,7 +29,7 @@ from normlab.studies.results import (
     with_distinct_placements,
 )
 from normlab.studies.statistics import Difference
-from normlab.util.console import listed
+from normlab.util.console import counted, listed
 
 CONDITION_KEYS = ("model.init", "model.norm")
 _SIZE_KEYS = (WARMUP, "model.n_layer", "model.d_model")
@@ -86,7 +86,7 @@ def title_of(comparison: Comparison) -> str:
     model = leader.example.config.model
     shared = {key: leader.settings[key] for key in comparison.shared_keys}
     parts = [
-        f"With {leader.warmup} warmup steps" if leader.warmup else "Without warmup",
+        f"With {counted(leader.warmup, 'warmup step')}" if leader.warmup else "Without warmup",
         f"at {model.n_layer} blocks of width {model.d_model}",
         label_of(shared, (*_SIZE_KEYS, *CONDITION_KEYS)),
         f"under {leader.conditions}" if len({arm.conditions for arm in comparison.arms}) == 1 else "",

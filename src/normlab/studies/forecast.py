@@ -30,7 +30,7 @@ from normlab.studies.ladder_tables import rungs_of_tables
 from normlab.studies.laws import LIMIT, LOSS_RATIO, Law, Prediction, fit, of_proxies
 from normlab.studies.results import RunResult, RunSet, find_runs, renaming_notes, with_distinct_placements
 from normlab.training.costs import block_params
-from normlab.util.console import listed
+from normlab.util.console import counted, listed
 from normlab.util.files import Json, read_json
 
 Kind = Literal["estimate", "bound", "declined"]
@@ -221,7 +221,7 @@ def _bound(ladder: Ladder) -> _Edge | None:
     warmest = [rung for rung in cooler if rung.warmup == max(each.warmup for each in cooler)]
     if warmest and all(rung.failing_lr is None for rung in warmest):
         edge = next((rung for rung in nearest if rung in warmest), warmest[0]).edge
-        reason = "the largest size's limit lies above its grid, and the target's may be lower. Extend the grid"
+        reason = "the largest size's limit lies above its grid, and the planned run's may be lower. Extend the grid"
         return _Edge("bound", reason, edge, low=edge)
     return None
 
@@ -360,7 +360,7 @@ def notes_on_variants(rungs: list[Rung], target: RunConfig) -> list[str]:
         used = next(label for rung, label in zip(own, labels, strict=True) if rung is chosen)
         if others := [label for label in dict.fromkeys(labels) if label != used]:
             sentences.append(
-                f"The forecast is from the runs with {used}, which are nearest the target. For those with "
+                f"The forecast is from the runs with {used}, which are nearest the planned run. For those with "
                 f"{listed(others)}, add that setting to this command."
             )
     return list(dict.fromkeys(sentences))
@@ -387,10 +387,10 @@ def read_rungs(
     found = [_runs_in(paths) for paths in (ladder, trained)]
     warnings = [warning for each in found for warning in each.warnings()]
     if recovered := [run for each in found for run in each.runs if recoveries_of(run.summary)]:
-        warnings.append(f"The {len(recovered)} run(s) that recovered are left out of the forecast.")
+        warnings.append(f"The forecast leaves out {counted(len(recovered), 'run')} that recovered.")
 
     if unfinished := unfinished_searches([run for each in found for run in each.runs]):
-        warnings.append(f"{len(unfinished)} run(s) are left out, since `advise` has not finished their searches.")
+        warnings.append(f"Left out {counted(len(unfinished), 'run')} of searches that `advise` has not finished.")
     # Named together, so that a name means one placement in the ladder, the outcome and the target.
     every_run = [run for each in found for run in each.runs]
     named = dict(zip(every_run, with_distinct_placements(every_run, target.model), strict=True))

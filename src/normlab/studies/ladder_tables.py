@@ -17,6 +17,7 @@ from normlab.studies.comparisons import Arm, grouped
 from normlab.studies.ladder import Rung, shape_settings
 from normlab.studies.results import FULL_NAMES, RunResult
 from normlab.studies.results_table import FIGURES, KEY_COLUMN, NULL, SETTINGS, Row, read_rows, result_of_row
+from normlab.util.console import counted
 from normlab.util.errors import NEAR, InputError, similarity, suggest
 from normlab.util.files import Settings
 
@@ -52,14 +53,16 @@ def rungs_of_tables(paths: Sequence[Path], target: RunConfig, warnings: list[str
         raise InputError(f"{paths[0]} has a header and no rows. Give it a row for each run.")
     kept = [row for row in rows if not (row.has("recoveries") and row.number("recoveries"))]
     if len(kept) < len(rows):
-        warnings.append(f"{len(rows) - len(kept)} row(s) are of runs that recovered, and are left out.")
+        warnings.append(f"Left out {counted(len(rows) - len(kept), 'row')} of runs that recovered.")
         rows = kept
     _refuse_near_misses(rows)
     _refuse_too_many_settings(rows)
     configs: dict[str, RunConfig] = {}
     results = [_result(row, target, configs) for row in rows]
     if blank := [row for row in rows if not row.cells["loss"]]:
-        warnings.append(f"{len(blank)} row(s) have no loss, and count as diverged. The first is {blank[0].place}.")
+        warnings.append(
+            f"A row with no loss counts as diverged. The table has {len(blank):,}, the first at {blank[0].place}."
+        )
     arms = grouped(results, lambda result: (id(result.config), result.tokens, result.params))
     if not all(row.has("unigram_loss") for row in rows):
         warnings.append(
@@ -115,7 +118,7 @@ def _refuse_too_many_settings(rows: list[Row]) -> None:
     for row in rows:
         settings.add(tuple(map(row.cells.get, columns)))
         if len(settings) > MAX_ARMS:
-            raise InputError(f"{row.place}: the table has over {MAX_ARMS:,} settings. Keep those near the target.")
+            raise InputError(f"{row.place}: the table has over {MAX_ARMS:,} settings. Keep those near the planned run.")
 
 
 def _result(row: Row, target: RunConfig, configs: dict[str, RunConfig]) -> ParsedRow:
@@ -152,7 +155,7 @@ def _placement(row: Row, target: RunConfig) -> str:
         return name
     if name.lower() not in known:
         advice = suggest(name, target.model.layouts)
-        raise InputError(f"{row.place}: the target's config has no placement {name[:40]!r}. {advice}")
+        raise InputError(f"{row.place}: the planned run's config has no placement {name[:40]!r}. {advice}")
     return known[name.lower()]
 
 

@@ -23,6 +23,7 @@ from normlab.studies.identity import is_execution_key, resolved_settings, result
 from normlab.studies.results import has_started, read_record
 from normlab.training.job import with_stored_settings
 from normlab.training.preflight import preflight
+from normlab.util.console import counted
 from normlab.util.errors import InputError, NewerFormat
 from normlab.util.files import Settings
 
@@ -268,4 +269,4 @@ def _explain_new_runs(new_runs: list[Identity], unused: list[StoredRun]) -> None
 
     keys = min(map(differing_keys, unused), key=len)
     reason = f" The nearest differs in {', '.join(keys)}." if keys else ""
-    log.info(f"{len(unused)} earlier run(s) are not in this study, and stay as they are.{reason}")
+    log.info(f"Left {counted(len(unused), 'earlier run')} outside this study untouched.{reason}")

@@ -15,6 +15,7 @@ from normlab.diagnostics.suggestions import RATE, RATE_FACTOR, WARMUP, Suggestio
 from normlab.runs.folder import RunFolder
 from normlab.studies.findings import Findings
 from normlab.studies.results import TAG_MARK, RunResult
+from normlab.util.console import counted
 from normlab.util.files import Json
 
 SHOWN = 3
@@ -110,7 +111,7 @@ def describe_in_sweep(
     lines = describe_events(post_mortem)
     for trial in trials:
         if not trial.changes and trial.stable_runs:
-            lines.append(f"The same settings were stable on {trial.stable_runs} other seed(s).")
+            lines.append(f"The same settings were stable on {counted(trial.stable_runs, 'other seed')}.")
     failures = [trial for trial in trials if len(trial.changes) == 1 and not trial.is_cure]
     had_failed = folder.summary().verdict in ("stalled", "diverged")
     if helped := [trial for trial in failures if had_failed and trial.has_learned]:

@@ -1,7 +1,9 @@
 """The recommended placement, learning rate and warmup, for the report, `forecast` and `advise` alike."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from normlab.configs.loading import validate, with_changes
 from normlab.configs.parsing import read_mapping
@@ -24,12 +26,15 @@ from normlab.studies.ladder import (
 from normlab.studies.laws import Prediction
 from normlab.studies.results import WARMUP, RunResult, full_name
 from normlab.training.costs import block_params
-from normlab.util.console import listed
+from normlab.util.console import counted, listed
 from normlab.util.files import Json, read_json
 
+Trust = Literal["sure", "likely", "unsure", "guess", "none"]
 MOST_FAILURE_SENTENCES = 3
 
+HOW_SURE = "How sure"
 TIE = 0.005  # of the loss: among candidates this close, the one furthest from its edge wins
+_TRUST_BY_SAFETY: dict[str, Trust] = {"safe": "sure", "untested": "likely"}
 GUESS_EXPONENT = -0.4  # of the best rate in the parameters, at fixed tokens for each: Step Law's -0.713 + 0.307
 
 
@@ -53,6 +58,7 @@ class Recommendation:
     settings: Json | None  # those of the config that were chosen
     headline: str
     details: dict[str, str] = field(default_factory=dict)  # by their headings
+    trust: Trust = "none"
     # The rest is for a planned run of a size that was not measured.
     forecasts: dict[str, Forecast] = field(default_factory=dict)  # by placement, with the recommended warmup
     candidates: list[Candidate] = field(default_factory=list)  # the recommended one first
@@ -77,7 +83,12 @@ class Recommendation:
         return [self.headline, *(f"{heading}: {text}" for heading, text in self.details.items())]
 
     def as_json(self) -> Json:
-        entry: Json = {"settings": self.settings, "text": " ".join(self.lines), "is_guess": self.is_guess}
+        entry: Json = {
+            "settings": self.settings,
+            "text": " ".join(self.lines),
+            "is_guess": self.is_guess,
+            "trust": self.trust,
+        }
         if config := self.config:
             entry |= {"placement": config.model.placement, "lr": config.optim.lr}
             entry |= {"warmup_steps": config.schedule.warmup_steps}
@@ -95,18 +106,32 @@ def recommend(findings: Findings) -> Recommendation:
         advice = "Try lower learning rates, a longer warmup or more steps."
         return Recommendation(None, None, f"{headline} {advice}", {"What failed": _what_failed(findings, ranking)})
     warmup_group = next(warmup_group for warmup_group in findings.warmup_groups if leader in warmup_group.arms)
+    trust, how_sure = _how_sure(ranking)
+    untried = [
+        name for name, count in (("learning rate", len(leader.runs)), ("warmup", len(warmup_group.arms))) if count == 1
+    ]
+    if untried:
+        how_sure += f" No other {' or '.join(untried)} was tried with it."
     details = {
         "Why": _why(leader, warmup_group),
-        "How sure": _how_sure(ranking),
+        HOW_SURE: how_sure,
         "What failed": _what_failed(findings, ranking),
     }
     config = leader.example.config
-    return Recommendation(config, leader.settings, f"Use {_spelled(ranking.names[leader], config)}.", details)
+    what = _spelled(ranking.names[leader], config)
+    headline = (
+        f"Use {what}."
+        if trust != "unsure"
+        else f"Best so far: {what}."
+        if ranking.differences
+        else f"It trains: {what}."
+    )
+    return Recommendation(config, leader.settings, headline, details, trust)
 
 
 def _spelled(name: str, config: RunConfig) -> str:
     steps = config.schedule.warmup_steps
-    warmup = f"with {steps:,} warmup steps" if steps else "without warmup"
+    warmup = f"with {counted(steps, 'warmup step')}" if steps else "without warmup"
     return f"{name} at a learning rate of {config.optim.lr:g}, {warmup}"
 
 
@@ -140,19 +165,22 @@ def _why(leader: Arm, warmup_group: WarmupGroup) -> str:
     return text
 
 
-def _how_sure(ranking: Ranking) -> str:
-    seeds = len(ranking.leader.best_runs)
+def _how_sure(ranking: Ranking) -> tuple[Trust, str]:
+    leader = ranking.leader
+    seeds = len(leader.best_runs)
     if not ranking.differences:
-        return f"Nothing was compared with it. It trained on {seeds} of {seeds} seed(s)."
+        return "unsure", f"Nothing was compared with it. It trained on {seeds} of {counted(seeds, 'seed')}."
     reliable = {arm: gap for arm, gap in ranking.differences.items() if arm.has_learned}
     if seeds < 2 or any(gap.seeds < 2 for gap in reliable.values()):
-        return "Not sure: one shared seed cannot tell a lead from luck. Run three seeds."
+        return "unsure", "Not sure: one shared seed cannot tell a lead from luck. Run three seeds."
     if tied := [ranking.names[arm] for arm, gap in reliable.items() if not gap.is_clear]:
-        return f"Not sure: it trained on all {seeds} seeds, but is indistinguishable from {listed(tied)}. Add seeds."
-
+        text = f"Not sure: it trained on all {seeds} seeds, but is indistinguishable from {listed(tied)}. Add seeds."
+        return "unsure", text
+    if leader.loss >= (leader.example.bigram_loss or math.inf):
+        return "unsure", "Not sure: it does no better than a table of counts of token pairs. Train for longer."
     unproven = [ranking.names[arm] for arm, gap in ranking.differences.items() if not gap.is_clear]
-    text = "Fairly sure" if unproven else "Sure"
-    text += f" at this size and length. It trained on all {seeds} seeds"
+    is_sure = not unproven and all(len(arm.runs) > 1 for arm in ranking.arms)
+    text = f"{'Sure' if is_sure else 'Fairly sure'} at this size and length. It trained on all {seeds} seeds"
     if reliable:
         rival, gap = next(iter(reliable.items()))
         text += f", and leads {ranking.names[rival]}, the next best, by {interval(gap)}."
@@ -160,7 +188,7 @@ def _how_sure(ranking: Ranking) -> str:
         text += ", and nothing else did."
     if unproven:
         text += f" So few seeds do not prove that {listed(unproven)} would fail more often."
-    return text
+    return "sure" if is_sure else "likely", text
 
 
 def _what_failed(findings: Findings, ranking: Ranking) -> str:
@@ -181,10 +209,21 @@ def _what_failed(findings: Findings, ranking: Ranking) -> str:
     if others:
         counts = [f"{len(group)} of {_placement(group[0])}" for group in grouped(others, _placement)]
         kinds = " or ".join(sorted({run.outcome for run in others}))
-        sentences.append(f"With other learning rates or settings, {len(others)} run(s) {kinds}: {listed(counts)}.")
+        sentences.append(
+            f"With other learning rates or settings, {counted(len(others), 'run')} {kinds}: {listed(counts)}."
+        )
+    failed = [
+        run for run in findings.every_run if run.outcome in ("stalled", "diverged") and run.summary.get("post_mortem")
+    ]
+    if failed:
+        sentences.append(_where_it_failed(next((run for run in failed if run in told), failed[0])))
     if crashes := sum(run.outcome == "crashed" for run in findings.every_run):
-        sentences.append(f"{crashes} run(s) crashed.")
+        sentences.append(f"{counted(crashes, 'run')} crashed.")
     return " ".join(sentences) or "Nothing."
+
+
+def _where_it_failed(run: RunResult) -> str:
+    return f"In {run.name}, the first sign was at {run.summary['post_mortem']['timeline'][0]}."
 
 
 def _placement(run: RunResult) -> str:
@@ -212,9 +251,9 @@ def recommend_for(target: RunConfig, rungs: list[Rung]) -> Recommendation:
     name = config.model.placement
     own, others = _own_and_others(rungs, name)
     if not any(rung.has_learned for rung in own):
-        reason = "no run of the ladder learned" if rungs else "no run fitted in the budget"
+        reason = "no small run learned" if rungs else "no run fitted in the budget"
         return _planned(
-            config, choice, guess_reasons=[f"{reason}, so these are the target's own settings, with a warmup"]
+            config, choice, guess_reasons=[f"{reason}, so these are the planned run's own settings, with a warmup"]
         )
 
     forecasts = forecast_each(rungs, config)[0]
@@ -227,7 +266,10 @@ def recommend_for(target: RunConfig, rungs: list[Rung]) -> Recommendation:
         config, choice, "It has the lowest forecast loss at a learning rate that should train.", guess_reasons
     )
     details = recommendation.details | ({"Doubts": f"{'; '.join(doubts)}."} if doubts else {})
-    return replace(recommendation, details=details, forecasts=forecasts, candidates=candidates, doubts=doubts)
+    trust: Trust = "guess" if guess_reasons else _TRUST_BY_SAFETY.get(forecasts[name].safety, "unsure")
+    return replace(
+        recommendation, trust=trust, details=details, forecasts=forecasts, candidates=candidates, doubts=doubts
+    )
 
 
 def recommend_for_advice(runs: list[RunResult]) -> Recommendation | None:
@@ -254,7 +296,9 @@ def _planned(config: RunConfig, choice: Choice, why: str = "", guess_reasons: Se
         "Why": f"It is a guess, because {'; '.join(guess_reasons)}." if guess_reasons else why,
     }
     headline = f"A guess: {what}." if guess_reasons else f"Use {what}."
-    return Recommendation(config, settings, headline, details, guess_reasons=list(guess_reasons))
+    return Recommendation(
+        config, settings, headline, details, "guess" if guess_reasons else "likely", guess_reasons=list(guess_reasons)
+    )
 
 
 def _is_the_target(rung: Rung, target: RunConfig, choice: Choice) -> bool:

@@ -23,6 +23,7 @@ from normlab.runs.history import History, read_history
 from normlab.runs.records import NO_VERDICT, recoveries_of
 from normlab.runs.study_folder import SWEEP_FILE, SWEEP_VERSION, find_run_folders
 from normlab.studies.identity import is_built_in, placement_definition, resolved_settings
+from normlab.util.console import counted
 from normlab.util.errors import InputError, NewerFormat
 from normlab.util.files import Json, read_json
 
@@ -166,16 +167,15 @@ class RunSet:
         """A sentence for each run, or kind of run, that is missing from the results or is only partly in them."""
         statuses = Counter(run.outcome for run in self.runs if not run.is_done)
         warnings = [
-            f"{count} run(s) are {status}, and are left out of every mean. Start them again to finish them."
+            f"Every mean leaves out {counted(count, 'run')} with the status {status}. Start a run again to finish it."
             for status, count in statuses.items()
         ]
         if self.not_started:
-            warnings.append(f"{self.not_started} run(s) of the sweep have not started.")
+            warnings.append(f"The sweep has yet to start {counted(self.not_started, 'run')}.")
         if self.only_in_table:
             warnings.append(
-                f"{self.only_in_table} run(s) are only in the sweep's --table and are left out, "
-                "so a best learning rate or a "
-                "limit here may be wrong. Run the sweep's command again to rank them too."
+                f"Left out {counted(self.only_in_table, 'run')} that only the sweep's --table has, "
+                "so a best learning rate or a limit here may be wrong. Run the sweep's command again to rank them too."
             )
         warnings += [f"A damaged run is left out: {problem}" for problem in self.unreadable]
         damaged = [run for run in self.runs + self.external if run.damage]
@@ -186,7 +186,8 @@ class RunSet:
                 warnings.append(f"{run.name} recovered, so its loss is not that of its settings alone. {told}")
         if self.external:
             warnings.append(
-                f"{len(self.external)} run(s) of other trainers are not ranked, as their settings and data are unknown."
+                f"The ranking leaves out {counted(len(self.external), 'run')} of other trainers, "
+                "whose settings are unknown."
             )
         return warnings
 

@@ -28,6 +28,7 @@ from normlab.runs.checkpoint import find_checkpoint
 from normlab.runs.folder import RunFolder
 from normlab.runs.migrate import stored_corpus
 from normlab.training.schedule import RunSchedule, learning_rate
+from normlab.util.console import counted
 from normlab.util.errors import InputError
 from normlab.util.files import Settings
 
@@ -122,7 +123,7 @@ def _refuse_huge_model(config: RunConfig, world_size: int) -> None:
     params = 2 * model.n_layer * model.d_model * (model.d_model + model.mlp_width)  # at least
     if 8 * params / world_size > MAX_BYTES_A_RANK:
         raise InputError(
-            f"Over {params:.2g} parameters are too many for {world_size:,} rank(s) of any machine. "
+            f"Over {params:.2g} parameters are too many for {counted(world_size, 'rank')} of any machine. "
             "Use a smaller model, or more ranks; see `normlab plan`."
         )
 
@@ -234,7 +235,7 @@ def choose_micro_batch_size(config: RunConfig, world_size: int) -> int:
     if share % requested:
         raise InputError(
             f"train.batch_size ({batch_size}) must be a multiple of train.micro_batch_size ({requested}) "
-            f"× {world_size} rank(s). Change one, or leave micro_batch_size out."
+            f"× {counted(world_size, 'rank')}. Change one, or leave micro_batch_size out."
         )
     return requested
 

@@ -26,7 +26,7 @@ from normlab.training.distributed import ProcessGroup
 from normlab.training.preflight import Job
 from normlab.training.schedule import RunSchedule
 from normlab.training.zero import ZeroEngine
-from normlab.util.console import progress_bar
+from normlab.util.console import counted, progress_bar
 from normlab.util.files import Json
 
 log = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule, phase_inde
     log.info(
         f"{config.model.placement}, {config.model.norm}, {config.model.init_scheme} init{proxy}: "
         f"{engine.params:,} parameters, {config.train.steps:,} steps, {' + '.join(f'{e:.3g}' for e in epochs)} epochs. "
-        f"{engine.group.world_size} {setup.device.type} rank(s) with {setup.threads} thread(s), "
+        f"{counted(engine.group.world_size, f'{setup.device.type} rank')} with {counted(setup.threads, 'thread')}, "
         f"ZeRO {setup.zero_stage}, {setup.precision}{', compiled' if setup.compile else ''}"
     )
     if config.train.phases:

@@ -2,10 +2,12 @@
 
 import argparse
 import errno
+import html
 import io
 import logging
 import math
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +26,13 @@ from normlab.util.errors import (
 )
 
 Main = Callable[[Sequence[str] | None], int]
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[*"},  # at a row's start, the line break before would take them
+    **{character: f"${character}$" for character in "<>|"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"≥": r"$\geq$", "±": r"$\pm$", "×": r"$\times$", "→": r"$\to$"},
+}
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -181,9 +190,37 @@ class Table:
         lines = [self.header, ["-" * width for width in widths], *self.rows]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
+    def as_markdown(self) -> str:
+        header, *rows = (f"| {' | '.join(map(markdown_text, line))} |" for line in (self.header, *self.rows))
+        return "\n".join([header, "|---" * len(self.header) + "|", *rows])
+
+    def as_latex(self) -> str:
+        """It needs no package."""
+        header, *rows = (" & ".join(map(latex_text, line)) + r" \\" for line in (self.header, *self.rows))
+        columns = "l" + "r" * (len(self.header) - 1)
+        return "\n".join(
+            [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+        )
+
+
+def markdown_text(text: str) -> str:
+    """Users' text stays text."""
+    return re.sub(
+        r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False)
+    )
+
+
+def latex_text(text: str) -> str:
+    """Users' text stays text."""
+    return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
+
 
 def number(value: float | None, spec: str = ".3g") -> str:
     return "-" if value is None or math.isnan(value) else format(value, spec)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:

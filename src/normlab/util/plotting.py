@@ -1,6 +1,7 @@
 """One look for every figure: colours that colour-blind readers tell apart, and never colour alone."""
 
 import io
+import math
 import textwrap
 import zlib
 from collections.abc import Iterable
@@ -13,6 +14,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 # Okabe and Ito's palette, less its yellow, which is faint on white.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = "osD^vPX*<>ph"
+COLUMN_WIDTH = 3.4  # inches, as in a paper of two columns
+CHARACTERS_PER_INCH = 13
 DASHES = ["-", "--", "-.", ":"]
 
 # A placement has one colour in every figure. The first seven have COLOURS; most others are Paul Tol's.
@@ -48,15 +51,18 @@ matplotlib.rcParams.update(
         "axes.spines.right": False,
         "legend.frameon": False,
         "text.parse_math": False,  # a name with $ in it stays text
+        "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
         "svg.fonttype": "none",
         "svg.hashsalt": "normlab",  # the same runs give the same bytes
     }
 )
 
 
-def panel(title: str, height: float = 3.2, **labels: Any) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(4.4, height), layout="constrained")
-    figure.suptitle(textwrap.fill(title, 58), fontsize=9)
+def panel(title: str, height: float = 3.2, width: float = 4.4, **labels: Any) -> tuple[Figure, Any]:
+    lines = textwrap.wrap(title, round(CHARACTERS_PER_INCH * width))
+    figure = Figure(figsize=(width, height + 0.15 * max(len(lines) - 1, 0)), layout="constrained")
+    if lines:
+        figure.suptitle("\n".join(lines), fontsize=9)
     axes = figure.subplots()
     axes.set(**labels)
     return figure, axes
@@ -83,12 +89,20 @@ def placement_style(placement: str, variant: int = 0) -> dict[str, Any]:
     return style(index + variant) | {"color": colour}
 
 
+def depth_style(block: int, blocks: int) -> dict[str, Any]:
+    colour = matplotlib.colormaps["viridis"](0.9 * block / max(blocks - 1, 1))
+    return {"color": matplotlib.colors.to_hex(colour), "linestyle": "-"}
+
+
 def legend(figure: Figure, lines: list[Any], labels: Iterable[str]) -> None:
     """Below the axes, in room of its own."""
-    texts = [textwrap.fill(label, 56) for label in labels]
-    columns = max(1, min(len(texts), 56 // (max(map(len, texts), default=0) + 8)))
+    room = round(CHARACTERS_PER_INCH * figure.get_figwidth())
+    texts = [textwrap.fill(label, room) for label in labels]
+    columns = max(1, min(len(texts), (room + 6) // (max(map(len, texts), default=0) + 8)))
     figure.set_figheight(figure.get_figheight() + 0.19 * sum(text.count("\n") + 1 for text in texts) / columns)
-    figure.legend(lines, texts, loc="outside lower center", ncols=columns, handlelength=2.6, columnspacing=1.2)
+    figure.legend(
+        lines, texts, loc="outside lower center", ncols=columns, handlelength=2.6, columnspacing=1.2, fontsize=8
+    )
 
 
 def mark_phases(axes: Any, first_steps: Iterable[int]) -> None:
@@ -98,19 +112,23 @@ def mark_phases(axes: Any, first_steps: Iterable[int]) -> None:
         axes.text(step, 0.99, f"phase {number}", transform=axes.get_xaxis_transform(), **label)
 
 
-def plain_log_ticks(axis: Any) -> None:
+def plain_log_ticks(axis: Any, most: int = 9) -> None:
+    """The finest round values of which at most that many are in view."""
     low, high = sorted(axis.get_view_interval())
-    steps: tuple[float, ...] = (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
-    if high > 300 * low:
-        steps = (1,)
-    elif high > 4 * low:
-        steps = (1, 2, 5)
-    axis.set_major_locator(LogLocator(subs=steps))
+    finest_first = ((1, 1.2, 1.5, 2, 3, 4, 5, 6, 8), (1, 2, 5), (1, 3), (1,))
+    steps = next((each for each in finest_first if len(each) * math.log10(high / low) <= most), (1,))
+    axis.set_major_locator(LogLocator(subs=steps, numticks=most if steps == (1,) else None))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())
 
 
-def as_svg(figure: Figure) -> bytes:
+def as_file(figure: Figure, kind: str) -> bytes:
+    """As `pdf`, `svg` or `png`. It holds no date, so the same runs give the same bytes."""
+    blanks = {"svg": ("Date", "Creator", "Format", "Type"), "pdf": ("CreationDate",), "png": ()}
     file = io.BytesIO()
-    figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+    figure.savefig(file, format=kind, dpi=300 if kind == "png" else "figure", metadata=dict.fromkeys(blanks[kind]))
     return file.getvalue()
+
+
+def as_svg(figure: Figure) -> bytes:
+    return as_file(figure, "svg")

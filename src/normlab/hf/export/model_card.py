@@ -1,12 +1,10 @@
 """An export's README.md."""
 
-import html
-import re
-
 from normlab import __version__
 from normlab.hf.lineage import TrainingStage, stages_of
 from normlab.hf.pretrained import Pretrained
 from normlab.runs.records import recoveries_of
+from normlab.util.console import markdown_text
 
 _METADATA_KEYS = {
     "params": "Parameters",
@@ -82,7 +80,7 @@ The class is `{architecture}`: {_cell(reason)}. When it was exported, its logits
 
 def _history(stages: list[TrainingStage]) -> str:
     lines = [
-        "It was trained in stretches, each from the one before:",
+        "It was trained in stages, each from the one before:",
         "",
         f"| Steps | {' | '.join(_METADATA_KEYS[key] for key in _BY_STAGE)} |",
         "|---|--:|---|--:|--:|",
@@ -110,4 +108,4 @@ def _cell(value: object) -> str:
     """Users' text stays text in Markdown."""
     if isinstance(value, int | float):
         return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
-    return re.sub(r"[\\`*\[\]|]", r"\\\g<0>", html.escape(" ".join(str(value).split()), quote=False))
+    return markdown_text(str(value))

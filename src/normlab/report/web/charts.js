@@ -54,7 +54,7 @@ function logAxis(title, values) {
   const positive = values.filter((value) => value > 0).sort((a, b) => a - b);
   const span = positive.at(-1) / positive[0];
   const ticks = span > 4 && span < 300 ? { dtick: "D2" } : {};
-  return axis(title, { type: "log", tickformat: ",~g", ...ticks });
+  return axis(`${title} (log scale)`, { type: "log", tickformat: ",~g", ...ticks });
 }
 
 // `height` is that of the axes: the title and the legend get room of their own.
@@ -175,7 +175,9 @@ function drawLineChart(element, chart) {
   for (const [index, line] of chart.lines.entries()) {
     const trace = lineTrace(line.name, line.look, line.x, line.y, chart.x_label);
     if (isRate) {
-      traces.push({ ...trace, mode: "lines+markers", error_y: errorBars(line) });
+      const symbol = line.failed.map((count) => (count > 0 ? "x" : "circle"));
+      const marker = { ...trace.marker, symbol, size: line.failed.map((count) => (count > 0 ? 10 : 6)) };
+      traces.push({ ...trace, mode: "lines+markers", marker, error_y: errorBars(line) });
     } else {
       traces.push({ ...bandTrace(line), legendgroup: index + 1 }, { ...trace, legendgroup: index + 1 });
     }
@@ -206,7 +208,7 @@ function drawStabilityMap(element, chart) {
     const loss = cell.loss.toFixed(3);
     shades[cell.row][cell.column] = outcomes.indexOf(cell.outcome);
     hover[cell.row][cell.column] =
-      `rate ${chart.rates[cell.column]}, warmup ${chart.warmups[cell.row]}<br>` +
+      `learning rate ${chart.rates[cell.column]}, warmup ${chart.warmups[cell.row]}<br>` +
       `loss ${loss}<br>${cell.outcome} in ${cell.count} of ${cell.seeds}`;
     annotations.push({
       x: cell.column,

@@ -2,13 +2,13 @@
 "use strict";
 
 function stepAxis(isLog) {
-  return isLog ? axis("step", { type: "log", dtick: 1, tickformat: "~s" }) : axis("step");
+  return isLog ? axis("step (log scale)", { type: "log", dtick: 1, tickformat: "~s" }) : axis("step");
 }
 
 // `layers` has `values` by block and monitored step, those `steps`, and the `edges` between their cells.
 function drawHeatmap(element, title, layers, measure, scale, hasLogSteps) {
-  const toShade = (value) => (measure.is_log ? Math.log10(Math.max(value, 1e-300)) : value);
-  const fromShade = (shade) => (measure.is_log ? 10 ** shade : shade);
+  const toShade = (value) => (layers.isLog ? Math.log10(Math.max(value, 1e-300)) : value);
+  const fromShade = (shade) => (layers.isLog ? 10 ** shade : shade);
   const [zmin, zmax] = scale.map(toShade);
   const tickvals = [0, 1, 2, 3, 4].map((quarter) => zmin + ((zmax - zmin) * quarter) / 4);
   const ticktext = tickvals.map((shade) => String(Number(fromShade(shade).toPrecision(3))));
@@ -27,7 +27,7 @@ function drawHeatmap(element, title, layers, measure, scale, hasLogSteps) {
     ygap: blocks <= 32 ? 1 : 0,
     colorbar: { tickvals, ticktext, thickness: 10, outlinewidth: 0, xpad: 4, ypad: 0 },
   };
-  return draw(element, `${title}: ${measure.label}`, [trace], {
+  return draw(element, `${title}: ${measure}${layers.isLog ? ", log colours" : ""}`, [trace], {
     height: 200,
     xaxis: { ...stepAxis(hasLogSteps), showgrid: false },
     yaxis: axis("block", { showgrid: false, dtick: Math.ceil(blocks / 8) }),
@@ -35,17 +35,19 @@ function drawHeatmap(element, title, layers, measure, scale, hasLogSteps) {
   });
 }
 
-// `entries` each have a `label`, a `look` and a run's `layers`.
-function drawLastStepByBlock(element, entries, measure) {
+// `entries` each have a `label`, a `look` and a run's `layers`. Each shows its last monitored step up to `step`.
+function drawByBlock(element, entries, measure, step) {
   const traces = entries.map(({ label, look, layers }) => {
-    const values = layers.values.map((row) => row.at(-1));
-    const name = `${label}, step ${layers.steps.at(-1)}`;
+    const column = Math.max(layers.steps.findLastIndex((each) => each <= step), 0);
+    const values = layers.values.map((row) => row[column]);
+    const name = `${label}, step ${layers.steps[column]}`;
     return { ...lineTrace(name, look, [...values.keys()], values, "block"), mode: "lines+markers" };
   });
   const blocks = Math.max(...traces.map((trace) => trace.x.length));
-  return draw(element, `By block, at the last monitored step: ${measure.label}`, traces, {
+  const isLog = entries.every((entry) => entry.layers.isLog);
+  return draw(element, `By block: ${measure}`, traces, {
     xaxis: axis("block", { dtick: Math.ceil(blocks / 12) }),
-    yaxis: measure.is_log ? logAxis(measure.label, traces.flatMap((trace) => trace.y)) : axis(measure.label),
+    yaxis: isLog ? logAxis(measure, traces.flatMap((trace) => trace.y)) : axis(measure),
   });
 }
 
@@ -74,8 +76,22 @@ function drawLosses(element, entries, hasLogSteps) {
   });
 }
 
-// What the controls above a set of heatmaps say.
-function layerChoice(controls) {
-  const name = controls.querySelector("[name=measure]").value;
-  return { name, measure: report.measures[name], hasLogSteps: controls.querySelector("[name=log-steps]").checked };
+// What the controls above a set of heatmaps say. They offer only the measures and steps that these runs have.
+function layerChoice(controls, runs) {
+  const measures = controls.querySelector("[name=measure]");
+  for (const option of measures.options) {
+    option.disabled = !runs.some((run) => option.value in run.layers);
+  }
+  if (measures.selectedOptions[0]?.disabled) {
+    measures.value = [...measures.options].find((option) => !option.disabled)?.value ?? measures.value;
+  }
+  const name = measures.value;
+
+  const menu = controls.querySelector("[name=step]");
+  const steps = [...new Set(runs.flatMap((run) => run.layers[name]?.steps ?? []))].sort((a, b) => a - b);
+  const chosen = steps.includes(Number(menu.value)) ? menu.value : "Infinity";
+  menu.replaceChildren(new Option("the last", "Infinity"), ...steps.map((step) => new Option(step)));
+  menu.value = chosen;
+  const hasLogSteps = controls.querySelector("[name=log-steps]").checked;
+  return { name, measure: report.measures[name], step: Number(chosen), hasLogSteps };
 }

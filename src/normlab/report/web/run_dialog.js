@@ -21,30 +21,19 @@ function fillPairs(section, pairs, variedKeys) {
 }
 
 function drawRun(run) {
-  const { name, measure, hasLogSteps } = layerChoice(document.getElementById("run-controls"));
+  const { name, measure, step, hasLogSteps } = layerChoice(document.getElementById("run-controls"), [run]);
   const loss = document.getElementById("run-loss");
   clearCharts(loss);
   if (run.losses.some((value) => value !== null)) {
-    drawLosses(addChart(loss), [{ label: "training loss", look: run.look, run }], hasLogSteps);
+    drawLosses(addChart(loss), [{ label: run.name, look: run.look, run }], hasLogSteps);
   }
   const panels = document.querySelector("#run-layers .panels");
   clearCharts(panels);
   const layers = run.layers[name];
   if (layers) {
-    drawHeatmap(addChart(panels), "By block and step", layers, measure, layers.scale, hasLogSteps);
-    drawLastStepByBlock(addChart(panels), [{ label: measure.label, look: run.look, layers }], measure);
+    drawHeatmap(addChart(panels), run.name, layers, measure, layers.scale, hasLogSteps);
+    drawByBlock(addChart(panels), [{ label: run.name, look: run.look, layers }], measure, step);
   }
-}
-
-function offerMeasures(run) {
-  const select = document.querySelector("#run-controls select");
-  for (const option of select.options) {
-    option.disabled = !(option.value in run.layers);
-  }
-  if (!(select.value in run.layers)) {
-    select.value = Object.keys(run.layers)[0];
-  }
-  document.getElementById("run-layers").hidden = Object.keys(run.layers).length === 0;
 }
 
 function openRun(index) {
@@ -61,7 +50,7 @@ function openRun(index) {
   postMortem.hidden = !hasPostMortem;
   fillPairs(document.getElementById("run-settings"), run.settings, run.variedKeys);
   fillPairs(document.getElementById("run-summary"), run.summary, []);
-  offerMeasures(run);
+  document.getElementById("run-layers").hidden = Object.keys(run.layers).length === 0;
 
   const dialog = document.getElementById("run-dialog");
   dialog.showModal();

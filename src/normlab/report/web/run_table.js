@@ -32,7 +32,7 @@ function filterRuns(table) {
   const placement = document.getElementById("filter-placement").value;
   const rows = [...table.tBodies[0].rows];
   for (const row of rows) {
-    const text = `${row.cells[0].textContent} ${row.dataset.verdict} ${row.dataset.placement}`.toLowerCase();
+    const text = [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase();
     const hasWords = words.every((word) => text.includes(word));
     const hasVerdict = !verdict || row.dataset.verdict === verdict;
     const hasPlacement = !placement || row.dataset.placement === placement;
@@ -50,5 +50,7 @@ function setUpRunTable() {
   for (const id of ["filter-text", "filter-verdict", "filter-placement"]) {
     document.getElementById(id).addEventListener("input", () => filterRuns(table));
   }
+  // After Back, the browser fills the filters in again without an event of theirs.
+  window.addEventListener("pageshow", () => setTimeout(() => filterRuns(table)));
   table.tBodies[0].addEventListener("click", (event) => openRun(event.target.closest("tr").dataset.run));
 }

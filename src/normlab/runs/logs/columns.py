@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from normlab.runs.curve import Curve
+from normlab.util.console import counted
 from normlab.util.errors import InputError, suggest
 from normlab.util.tables import GROUPED_DIGITS, NO_VALUE
 
@@ -172,7 +173,8 @@ def as_log(series: Series, source: str, is_table: bool = False) -> Log:
     elif setbacks:
         kept = surviving(steps)
         notes.append(
-            f"It restarted {setbacks} time(s), first back to step {steps[np.argmax(np.diff(steps) < 0) + 1]:,}. "
+            f"It restarted {counted(setbacks, 'time')}, "
+            f"first back to step {steps[np.argmax(np.diff(steps) < 0) + 1]:,}. "
             f"The {np.count_nonzero(~kept):,} losses that were abandoned are not judged."
         )
         steps, values = steps[kept], values[kept]

@@ -64,9 +64,9 @@ def describe(model: Json) -> str:
 def _idle_blocks(model: Json) -> str:
     sentences = []
     if idle := model["does_little"]:
-        sentences.append(f"Block(s) {_spans(idle)} do little: without one, the loss moves by under {LITTLE:.0%}.")
+        sentences.append(f"These blocks do little: {_spans(idle)}. Without one, the loss moves by under {LITTLE:.0%}.")
     if harmful := model["does_harm"]:
-        sentences.append(f"Without one of block(s) {_spans(harmful)} the loss on this text is lower; try another text.")
+        sentences.append(f"The loss on this text is lower without one of these: {_spans(harmful)}. Try another text.")
     rises = model["layer_loss_rise"]
     least = int(np.argmin(np.nan_to_num(rises, nan=np.inf)))
     none = f"No block does little: leaving out block {least} costs the least, {rises[least]:.2g} nats."
@@ -79,7 +79,7 @@ def _massive_activations(peaks: list[Json]) -> str:
         return "It has no massive activation."
     top = max((peaks[index] for index in massive), key=lambda peak: peak["size"])
     return (
-        f"Block(s) {_spans(massive)} have massive activations (*), the largest in channel {top['channel']} "
+        f"These blocks have massive activations (*): {_spans(massive)}. The largest is in channel {top['channel']} "
         f"at position {top['position']}."
     )
 

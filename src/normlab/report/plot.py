@@ -1,0 +1,387 @@
+"""`normlab plot`: a measure against the step, block, learning rate or size, as a figure and its numbers."""
+
+import csv
+import io
+import json
+import logging
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from normlab.report.charts import ChartLine, LineChart, baselines_of, measure_label
+from normlab.report.figures import line_figure
+from normlab.runs.folder import RunFolder
+from normlab.runs.records import LAYER_PREFIX
+from normlab.studies.comparisons import Arm, grouped, label_of, settings_of, spelled
+from normlab.studies.findings import Findings, conclude
+from normlab.studies.ladder import Rung
+from normlab.studies.results import RATE, SEED, RunResult, find_runs, full_name, short_name
+from normlab.studies.results_table import SETTINGS, csv_cell
+from normlab.training.costs import block_params
+from normlab.util.console import counted
+from normlab.util.errors import InputError, suggest
+from normlab.util.files import Settings, write_atomically
+from normlab.util.plotting import as_file, depth_style, placement_style, style
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".pdf", ".svg", ".png")
+MAX_LINES = 24  # more have no room in a legend
+LOG_SPAN = 20  # values that span more than this factor get a log axis
+LIMITS = {"max_usable_lr": "largest usable learning rate", "best_lr": "best learning rate"}  # against the size only
+_X_LABELS = {"step": "step", "layer": "block", "lr": "learning rate", "params": "parameters in the blocks"}
+_COLUMNS = ("mean", "min", "max", "seeds", "failed_seeds", "is_lower_bound")
+_PLACEMENT = "model.placement"
+
+Series = dict[int, np.ndarray]  # by step: one number, or one for each block
+
+
+@dataclass(frozen=True)
+class PlotRequest:
+    y: str
+    x: str
+    step: int | None = None
+    by: str | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    """What one line shows: the runs of one configuration, by learning rate."""
+
+    settings: Settings
+    arm: Arm
+    name: str | None = None  # of a run whose settings are not known, or that has not finished
+
+    @property
+    def runs(self) -> list[RunResult]:
+        return [run for by_seed in self.arm.runs.values() for run in by_seed.values()]
+
+    @property
+    def best_runs(self) -> list[RunResult]:
+        return self.arm.best_runs if len(self.arm.runs) > 1 else self.runs
+
+
+def write_plot(paths: Sequence[str], request: PlotRequest, out: Path) -> str:
+    """Returns what the terminal shows."""
+    numbers = out.with_suffix(".csv")
+    _check_destination(out, numbers)
+    found = find_runs(paths)
+    if any(run.is_done for run in found.runs):  # otherwise the runs are drawn as far as they have got
+        for warning in found.warnings():
+            log.warning(warning)
+    names_runs = all(RunFolder(Path(path).expanduser()).exists() for path in paths)
+    chart = chart_of(conclude(found), request, names_runs)
+    picture = as_file(line_figure(chart), out.suffix[1:].lower())
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(numbers, _as_csv(chart, request.x))
+    write_atomically(out, picture)
+    return f"Wrote {out}, with {counted(len(chart.lines), 'line')}, and its numbers to {numbers}."
+
+
+def _check_destination(out: Path, numbers: Path) -> None:
+    """A figure is known as ours by the table beside it."""
+    if out.suffix.lower() not in SUFFIXES:
+        raise InputError(f"--out {out} must end in {', '.join(SUFFIXES)}.")
+    is_ours = False
+    if numbers.is_file():
+        with numbers.open("rb") as file:
+            is_ours = file.readline(200).strip().endswith(",".join(_COLUMNS).encode())
+    if foreign := next((path for path in (numbers, out) if path.exists() and not is_ours), None):
+        raise InputError(f"normlab did not write {foreign}, and would overwrite it. Move it, or choose another --out.")
+
+
+def chart_of(findings: Findings, request: PlotRequest, shows_every_run: bool = False) -> LineChart:
+    """Runs that were named one by one are all shown. Of a sweep, each configuration is at its best learning rate."""
+    groups = _groups(findings, request, shows_every_run)
+    reader = MeasureReader(groups, request)
+    draw: Callable[[list[Group], MeasureReader], list[ChartLine]] = {
+        "step": _by_depth if request.by == "layer" else _over_steps,
+        "layer": _over_layers,
+        "lr": _over_rates,
+        "params": _over_sizes,
+    }[request.x]
+    lines = [line for line in draw(groups, reader) if line.x]
+    if not lines:
+        raise InputError(f"No run has a finite {request.y} to draw. Choose another --y, or other runs.")
+    if len(lines) > MAX_LINES and request.by != "layer":
+        raise InputError(f"That is {len(lines)} lines, and the limit is {MAX_LINES}. Add --by KEY, or name fewer runs.")
+
+    chart = LineChart(request.x, reader.title, _X_LABELS[request.x], reader.label, lines, {})
+    values = [value for line in lines for value in (*line.low, *line.high)]
+    chart.is_log_x = request.x in ("lr", "params")
+    chart.is_log_y = request.y in LIMITS or 0 < LOG_SPAN * min(values) < max(values)
+    runs = [run for group in groups for run in group.best_runs]
+    if reader.key == "val_loss" and all(baselines_of(run) == baselines_of(runs[0]) for run in runs):
+        chart.baselines = {name: loss for name, loss in baselines_of(runs[0]).items() if loss < 1.2 * max(values)}
+    if request.x == "step" and all(run.history.phase_starts == runs[0].history.phase_starts for run in runs):
+        chart.phase_starts = runs[0].history.phase_starts
+    return chart
+
+
+# Which runs make a line
+
+
+def _groups(findings: Findings, request: PlotRequest, shows_every_run: bool) -> list[Group]:
+    by = _setting_named(request, findings)
+    splits = [key for key in (RATE, SEED) if key == by]
+    if shows_every_run and request.x in ("step", "layer") and RATE not in splits and RATE in findings.keys:
+        splits.append(RATE)
+    groups = [part for arm in findings.arms for part in _split(arm, splits, request.x)]
+    if by and by not in splits:
+        groups = _best_of_each(groups, by, keeps_sizes=request.x == "params")
+    if request.x in ("step", "layer"):
+        loose = [*findings.external, *([] if groups else findings.runs)]
+        groups += [Group({}, Arm({}, {0.0: {0: run}}), run.name) for run in loose]
+    if not groups:
+        raise InputError(f"--x {request.x} needs finished runs of normlab's own. Wait for one, or use --x step.")
+    if (
+        request.x != "params"
+        and len({(run.unigram_loss,) for group in groups for run in group.runs if run.is_done}) > 1
+    ):
+        log.warning("The runs differ in their data or tokenizer, so their losses cannot be compared.")
+    return groups
+
+
+def _setting_named(request: PlotRequest, findings: Findings) -> str | None:
+    if request.by == "layer" and request.x != "step":
+        raise InputError("--by layer draws each block over the steps. Use it with --x step.")
+    if request.by in (None, "layer"):
+        return None
+    keys = dict.fromkeys(key for run in findings.runs for key in run.settings)
+    names = {key.rpartition(".")[2]: key for key in [*keys, *findings.keys]} | SETTINGS | {key: key for key in keys}
+    if request.by not in names:
+        raise InputError(f"--by takes a setting, or `layer`. {suggest(request.by, [*findings.keys, SEED, 'layer'])}")
+    if names[request.by] == RATE and request.x == "lr":
+        raise InputError("The learning rate is on the x axis already. Give --by another setting.")
+    return names[request.by]
+
+
+def _split(arm: Arm, splits: list[str], x: str) -> Iterable[Group]:
+    runs = [run for by_seed in arm.runs.values() for run in by_seed.values()]
+    if SEED in splits and RATE not in splits and x in ("step", "layer"):
+        runs = arm.best_runs
+    for part in grouped(runs, lambda run: tuple(run.settings[key] for key in splits)):
+        by_rate = grouped(part, lambda run: run.config.optim.lr)
+        own = Arm(
+            arm.settings, {alike[0].config.optim.lr: {run.config.train.seed: run for run in alike} for alike in by_rate}
+        )
+        yield Group(arm.settings | settings_of(part[0], splits), own)
+
+
+def _best_of_each(groups: list[Group], key: str, keeps_sizes: bool) -> list[Group]:
+    """For each value of the setting, the best configuration of the largest size. A mean would say nothing."""
+
+    def value(group: Group) -> str:
+        return json.dumps([group.arm.example.settings.get(key), keeps_sizes and _size(group)])
+
+    def rank(group: Group) -> tuple:
+        return group.arm.size, group.arm.has_learned, -group.arm.loss
+
+    best = [max(alike, key=rank) for alike in grouped(groups, value)]
+    if keeps_sizes:  # its line joins the best of each size, whatever their other settings
+        return [Group(settings_of(group.arm.example, [key]), group.arm) for group in best]
+    return [Group(group.settings | settings_of(group.arm.example, [key]), group.arm) for group in best]
+
+
+def _size(group: Group) -> tuple[int, ...]:
+    model = group.arm.example.config.model
+    return model.n_layer, model.d_model, model.mlp_width
+
+
+def _new_lines(groups: list[Group], names_rate: bool) -> list[ChartLine]:
+    """Empty, each named by the settings that tell it from the others, and in its placement's colour."""
+    shared = [key for key in groups[0].settings if len({spelled(group.settings.get(key)) for group in groups}) == 1]
+    lines = []
+    placements: list[str] = []
+    for number, group in enumerate(groups):
+        if group.name:
+            lines.append(ChartLine(group.name, style(number)))
+            continue
+        model = group.runs[0].config.model
+        name = label_of(group.settings | {_PLACEMENT: full_name(model)}, set(shared) - {_PLACEMENT})
+        if names_rate and len(group.arm.runs) > 1:
+            name += f", lr={group.arm.best_rate:g}"
+        lines.append(ChartLine(name, placement_style(short_name(model), placements.count(short_name(model)))))
+        placements.append(short_name(model))
+    return lines
+
+
+def _has_failed(run: RunResult) -> bool:
+    return run.outcome in ("stalled", "diverged")
+
+
+def _name_failures(line: ChartLine, runs: list[RunResult]) -> None:
+    if failed := list(filter(_has_failed, runs)):
+        count = f" in {len(failed)} of {len(runs)}" if len(runs) > 1 else ""
+        line.name += f" ({' or '.join(sorted({run.outcome for run in failed}))}{count})"
+
+
+# The measure
+
+
+class MeasureReader:
+    def __init__(self, groups: list[Group], request: PlotRequest) -> None:
+        self.request = request
+        self.series = cache(self._read)
+        self.key = self._key_for([group.best_runs[0] for group in groups])
+        self.is_by_layer = self.key.startswith(LAYER_PREFIX)
+        if request.step and (request.x == "step" or self.key in LIMITS):
+            raise InputError(f"--step chooses one step, and does not go with --x {request.x} --y {request.y}.")
+        if request.by == "layer" and (len(groups) > 1 or not self.is_by_layer):
+            raise InputError("--by layer draws a per-layer measure of one configuration. Name one run, or its seeds.")
+
+    def _key_for(self, runs: list[RunResult]) -> str:
+        name, x = self.request.y, self.request.x
+        keys = dict.fromkeys(["val_loss"] if x in ("lr", "params") else [])
+        for run in filter(lambda run: run.has_folder, runs):
+            for row in RunFolder(run.path).metrics():
+                keys |= dict.fromkeys(key for key, value in row.items() if _is_a_measure(key, value))
+        wants_layers = x == "layer" or self.request.by == "layer"
+        known = {key.removeprefix(LAYER_PREFIX): key for key in keys if key.startswith(LAYER_PREFIX)}
+        if not wants_layers:
+            known |= {key: key for key in keys if not key.startswith(LAYER_PREFIX)}
+        if x in ("lr", "params"):
+            known["loss"] = "val_loss"  # one batch's loss says little of a run
+        if x == "params":
+            known |= {key: key for key in LIMITS} | {"limit": "max_usable_lr"}
+        if name in known or (name in keys and name.startswith(LAYER_PREFIX)):
+            return known.get(name, name)
+        listed = ", ".join(sorted(known)) or "none, since no step was monitored"
+        raise InputError(f"These runs have no measure {name[:80]!r} to draw with --x {x}. They have: {listed}.")
+
+    def _read(self, run: RunResult) -> Series:
+        rows = RunFolder(run.path).metrics() if run.has_folder and not run.damage else ()
+        return {row.step: np.array(row[self.key], float) for row in rows if self.key in row}
+
+    @property
+    def label(self) -> str:
+        label = LIMITS.get(self.key) or measure_label(self.key.removeprefix(LAYER_PREFIX))
+        is_of_all = self.is_by_layer and "layer" not in (self.request.x, self.request.by)
+        return f"{label}, largest of any block" if is_of_all else label
+
+    @property
+    def title(self) -> str:
+        if self.request.step:
+            return f"At step {self.request.step:,}"
+        return "At the last monitored step" if self.is_by_layer and self.request.x != "step" else ""
+
+    def at_step(self, run: RunResult) -> np.ndarray:
+        """At --step, or at the run's last. Empty if the run ended before."""
+        series = self.series(run)
+        step = self.request.step or max(series, default=0)
+        if step in series or (step > max(series, default=-1) >= 0 and run.history.steps[-1] < step) or not series:
+            return series.get(step, np.empty(0))
+        nearest = sorted(sorted(series, key=lambda each: abs(each - step))[:4])
+        raise InputError(
+            f"{run.name} has no {self.request.y} at step {step:,}. The nearest are {', '.join(map(str, nearest))}."
+        )
+
+    def final(self, run: RunResult) -> float:
+        """A diverged run has the validation loss that the report gives it: its first."""
+        if self.key == "val_loss" and not self.request.step:
+            return run.score
+        values = self.at_step(run)
+        return float(values.max()) if values.size else math.nan
+
+
+def _is_a_measure(key: str, value: object) -> bool:
+    return key.startswith(LAYER_PREFIX) or (isinstance(value, int | float) and key != "step")
+
+
+# The four kinds of figure
+
+
+def _over_steps(groups: list[Group], reader: MeasureReader) -> list[ChartLine]:
+    lines = _new_lines(groups, names_rate=True)
+    for line, group in zip(lines, groups, strict=True):
+        _fill_steps(line, group.best_runs, reader, np.max)
+        _name_failures(line, group.best_runs)
+    return lines
+
+
+def _by_depth(groups: list[Group], reader: MeasureReader) -> list[ChartLine]:
+    runs = groups[0].best_runs
+    blocks = max(len(values) for values in reader.series(runs[0]).values())
+    lines = [ChartLine(f"block {block}", depth_style(block, blocks)) for block in range(blocks)]
+    for block, line in enumerate(lines):
+        _fill_steps(line, runs, reader, lambda values, block=block: values[block])
+    return lines
+
+
+def _fill_steps(line: ChartLine, runs: list[RunResult], reader: MeasureReader, pick: Callable[..., float]) -> None:
+    """A run that failed is marked at its last finite value."""
+    by_run = [{step: float(pick(values)) for step, values in reader.series(run).items()} for run in runs]
+    ends = [
+        max((step for step, value in values.items() if math.isfinite(value)), default=0)
+        for run, values in zip(runs, by_run, strict=True)
+        if _has_failed(run)
+    ]
+    for step in sorted(set().union(*by_run)):
+        line.add(step, [values[step] for values in by_run if step in values], ends.count(step))
+
+
+def _over_layers(groups: list[Group], reader: MeasureReader) -> list[ChartLine]:
+    lines = _new_lines(groups, names_rate=True)
+    for line, group in zip(lines, groups, strict=True):
+        by_run = [values for run in group.best_runs if (values := reader.at_step(run)).size]
+        for block, by_seed in enumerate(zip(*by_run, strict=True)):
+            line.add(block, by_seed, sum(map(_has_failed, group.best_runs)))
+        if not line.x:
+            log.warning(f"{line.name} is left out: it has no finite {reader.request.y} at that step.")
+        _name_failures(line, group.best_runs)
+    return lines
+
+
+def _over_rates(groups: list[Group], reader: MeasureReader) -> list[ChartLine]:
+    lines = _new_lines(groups, names_rate=False)
+    for line, group in zip(lines, groups, strict=True):
+        for rate, runs in sorted(group.arm.runs.items()):
+            line.add(rate, list(map(reader.final, runs.values())), sum(map(_has_failed, runs.values())))
+    return lines
+
+
+def _over_sizes(groups: list[Group], reader: MeasureReader) -> list[ChartLine]:
+    """A setting that has one value at each size, such as the steps, belongs to the size."""
+    sizes = grouped(groups, _size)
+    keys = [
+        key
+        for key in groups[0].settings
+        if key == _PLACEMENT or any(len({spelled(group.settings[key]) for group in alike}) > 1 for alike in sizes)
+    ]
+    families = grouped(groups, lambda group: json.dumps([group.settings[key] for key in keys]))
+    heads = [Group({key: family[0].settings[key] for key in keys}, family[0].arm) for family in families]
+    lines = _new_lines(heads, names_rate=False)
+    for line, family in zip(lines, families, strict=True):
+        for arm in sorted((group.arm for group in family), key=lambda arm: arm.size):
+            params = block_params(arm.example.config.model)
+            if reader.key not in LIMITS:
+                line.add(params, list(map(reader.final, arm.best_runs)), sum(map(_has_failed, arm.best_runs)))
+            elif not arm.has_learned:  # marked at the lowest learning rate that was tried
+                line.add(params, [min(arm.runs)] * len(arm.best_runs), len(arm.failed_runs))
+            else:
+                _add_limit(line, params, arm, reader.key)
+    return lines
+
+
+def _add_limit(line: ChartLine, params: int, arm: Arm, key: str) -> None:
+    """The band of a limit reaches up to the first learning rate that failed."""
+    rung = Rung.of(arm)
+    rate = rung.best_lr if key == "best_lr" else rung.max_usable_lr or rung.best_lr
+    is_bound = arm.grid_end == "highest" if key == "best_lr" else rung.failing_lr is None
+    line.add(params, [rate] * len(arm.best_runs), is_lower_bound=is_bound)
+    if key == "max_usable_lr":
+        line.high[-1] = rung.failing_lr or rate
+
+
+def _as_csv(chart: LineChart, x: str) -> str:
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(["line", x, *_COLUMNS])
+    for line in chart.lines:
+        points = zip(line.x, line.y, line.low, line.high, line.seeds, line.failed, line.is_lower_bound, strict=True)
+        writer.writerows([csv_cell(line.name), *point] for point in points)
+    return file.getvalue()

@@ -1,0 +1,65 @@
+"""Many runs as tidy pandas frames."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from normlab.runs.folder import RunFolder
+from normlab.runs.records import layer_rows
+from normlab.studies.comparisons import settings_of, spelled
+from normlab.studies.findings import conclude
+from normlab.studies.results import SEED, RunResult, find_runs
+from normlab.training.costs import block_params
+from normlab.util.files import Json
+
+_FIGURES = ("status", "verdict", "val_loss", "unigram_loss", "bigram_loss", "steps", "tokens", "tokens_per_s")
+
+
+class Runs:
+    """Each frame begins with `run`, the settings in which the runs differ, and `train.seed`."""
+
+    def __init__(self, paths: Sequence[str | Path]) -> None:
+        found = find_runs(paths)
+        findings = conclude(found)
+        self.warnings = found.warnings()
+        self._runs = findings.every_run
+        self._keys = [*findings.keys, SEED]
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def table(self) -> pd.DataFrame:
+        """A row per run."""
+
+        def result(run: RunResult) -> list[Json]:
+            row = {key: run.summary.get(key) for key in _FIGURES}
+            row["params"] = None if run.is_external else block_params(run.config.model)
+            for name, score in (run.summary.get("tasks") or {}).items():
+                row |= {f"task_{name}_{key}": score[key] for key in ("accuracy", "bits_per_byte")}
+            return [row]
+
+        return self._frame(result)
+
+    def metrics(self) -> pd.DataFrame:
+        """A row per run and step."""
+        return self._frame(
+            lambda run: ({key: each for key, each in row.items() if not isinstance(each, list)} for row in _rows(run))
+        )
+
+    def layer_metrics(self) -> pd.DataFrame:
+        """A row per run, monitored step and block."""
+        return self._frame(lambda run: layer_rows(_rows(run)))
+
+    def _frame(self, rows_of: Callable[[RunResult], Iterable[Json]]) -> pd.DataFrame:
+        rows = []
+        for run in self._runs:
+            settings = dict.fromkeys(self._keys) if run.is_external else settings_of(run, self._keys)
+            # As text, a list can be grouped by.
+            settings = {key: spelled(each) if isinstance(each, list | dict) else each for key, each in settings.items()}
+            rows += [{"run": run.name, **settings, **row} for row in rows_of(run)]
+        return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["run", *self._keys])
+
+
+def _rows(run: RunResult) -> Iterable[Json]:
+    return RunFolder(run.path).metrics() if run.has_folder and not run.damage else ()

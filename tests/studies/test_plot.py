@@ -1,0 +1,160 @@
+"""`normlab plot`, `normlab.open_runs` and the tables for a paper, on runs whose numbers are known."""
+
+import csv
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown import markdown
+
+import normlab
+from normlab.cli import main
+from normlab.util.console import Table
+from normlab.util.plotting import PLACEMENT_COLOURS
+from tests.studies.simulated import INITIAL, write_grid, write_run
+
+LOSSES = {
+    ("pre", 0, 0.001): [2.5, 2.7],
+    ("pre", 0, 0.01): [2.0, 2.2],
+    ("pre", 0, 0.1): [2.3, None],
+    ("post", 0, 0.001): [3.0, 3.2],
+    ("post", 0, 0.01): [4.0, 4.0],
+    ("post", 0, 0.1): [None, None],
+}
+AWKWARD = r"=a_b & 5% $x$ #1 {\y} ~^ <i>|*z* [w]"
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    return write_grid(tmp_path_factory.mktemp("grid"), LOSSES)
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    root = tmp_path_factory.mktemp("awkward")
+    write_run(root / "a", 2.0, {"model.placement": AWKWARD, "model.custom_placements": {AWKWARD: {}}})
+    write_run(root / "b", 2.5, {})
+    return root
+
+
+def plot(runs, flags, out):
+    """Each line's points, as (x, mean, min, max, failed seeds)."""
+    assert main(["plot", str(runs), *flags.split(), "--out", str(out)]) == 0
+    lines = {}
+    with out.with_suffix(".csv").open(encoding="utf-8") as file:
+        for name, *numbers in list(csv.reader(file))[1:]:
+            x, mean, low, high, _, failed = (round(float(number), 6) for number in numbers[:6])
+            lines.setdefault(name, []).append((x, mean, low, high, failed))
+    return lines
+
+
+def texts_in(svg):
+    return "".join(ElementTree.parse(svg).getroot().itertext())
+
+
+def test_by_layer_each_placement_is_at_its_best_learning_rate_and_in_its_colour(grid, tmp_path):
+    lines = plot(grid, "--y residual_rms --x layer --step 2", tmp_path / "a.svg")
+    assert lines["Pre-LN, lr=0.01"] == [(0, 1, 1, 1, 0), (1, 2, 2, 2, 0), (2, 2.1, 2.0, 2.2, 0)]
+    assert lines["Post-LN, lr=0.001"][2] == (2, 3.1, 3.0, 3.2, 0)
+    assert all(PLACEMENT_COLOURS[name].lower() in (tmp_path / "a.svg").read_text() for name in ("pre", "post"))
+
+
+def test_over_steps_a_line_is_the_mean_of_its_seeds_and_a_failure_is_named(grid, tmp_path):
+    points = plot(grid, "--y loss --x step", tmp_path / "a.png")["Pre-LN, lr=0.01"]
+    assert [point[0] for point in points] == list(range(1, 21))
+    assert points[3][1] == pytest.approx(2.1 + (INITIAL - 2.1) / 2.718282, abs=1e-5)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    lines = plot(grid, "--y loss --x step --by optim.lr", tmp_path / "a.png")
+    assert len(lines) == 6 and lines["Pre-LN, lr=0.1 (diverged in 1 of 2)"][-1][-1] == 1
+
+
+def test_one_runs_blocks_are_drawn_over_the_steps(grid, tmp_path):
+    lines = plot(grid / "pre-0-0.01-0", "--y grad_norm --x step --by layer", tmp_path / "a.svg")
+    assert {name: points[-1][:2] for name, points in lines.items()} == {
+        "block 0": (3, 1.0),
+        "block 1": (3, 0.5),
+        "block 2": (3, 0.1),
+    }
+
+
+def test_against_the_learning_rate_failed_seeds_are_counted(grid, tmp_path):
+    lines = plot(grid, "--y val_loss --x lr", tmp_path / "a.pdf")
+    assert lines["Pre-LN"] == [(0.001, 2.6, 2.5, 2.7, 0), (0.01, 2.1, 2.0, 2.2, 0), (0.1, 4.15, 2.3, INITIAL, 1)]
+    assert [point[-1] for point in lines["Post-LN"]] == [0, 2, 2]
+    assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_limit_against_the_size_has_a_band_up_to_the_first_failure(tmp_path):
+    for depth, limit in ((2, 0.01), (4, 0.001)):
+        for rate in (0.001, 0.01, 0.1):
+            settings = {"model.n_layer": depth, "optim.lr": rate, "train.steps": 10 * depth}
+            write_run(tmp_path / f"runs/{depth}-{rate}", 2.0 if rate <= limit else None, settings)
+    small, large = plot(tmp_path / "runs", "--y max_usable_lr --x params", tmp_path / "a.svg")["Pre-LN"]
+    assert large[0] == pytest.approx(2 * small[0], rel=0.01)
+    assert (small[1:4], large[1:4]) == ((0.01, 0.01, 0.1), (0.001, 0.001, 0.01))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--y gradient --x layer", "grad_norm, residual_max, residual_rms"),
+        ("--y loss --x layer", "no measure 'loss'"),
+        ("--y grad_norm --x layer --step 9", "The nearest are 1, 2, 3"),
+        ("--y loss --x step --by optim.lrr", "optim.lr"),
+        ("--y loss --x lr --by lr", "on the x axis"),
+        ("--y grad_norm --x step --by layer", "Name one run"),
+    ],
+)
+def test_what_cannot_be_drawn_is_refused_with_the_choices(grid, tmp_path, capsys, flags, message):
+    assert main(["plot", str(grid), *flags.split(), "--out", str(tmp_path / "a.pdf")]) == 2
+    assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.pdf"])
+def test_a_users_file_is_not_overwritten(grid, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert main(["plot", str(grid), "--y", "loss", "--x", "step", "--out", str(tmp_path / "a.pdf")]) == 2
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_name_stays_text_in_the_figure_and_is_no_formula_in_its_table(awkward, tmp_path):
+    lines = plot(awkward, "--y loss --x step", tmp_path / "a.svg")
+    assert AWKWARD in texts_in(tmp_path / "a.svg") and not any(name.startswith("=") for name in lines)
+
+
+def test_frames_have_a_row_for_each_run_step_and_block_and_the_settings_that_differ(grid):
+    runs = normlab.open_runs(grid)
+    table, metrics, layers = runs.table(), runs.metrics(), runs.layer_metrics()
+    assert (len(table), len(metrics), len(layers)) == (12, 12 * 20, 12 * 3 * 3)
+    for frame in (table, metrics, layers):
+        assert set(frame.columns[:4]) == {"run", "model.placement", "optim.lr", "train.seed"}
+    assert table.groupby(["model.placement", "optim.lr"]).val_loss.mean()["pre", 0.01] == pytest.approx(2.1)
+    assert layers.query("run == 'pre-0-0.01-1' and step == 3").residual_rms.tolist() == [1.0, 2.0, 2.2]
+    assert len(normlab.open_runs([grid / "pre-0-0.01-0", str(grid / "pre-0-0.01-1")]).table()) == 2
+
+
+@given(st.text("ab1 _*`[]()<>&#!", min_size=1).filter(str.strip))
+def test_any_text_in_a_markdown_cell_is_shown_as_it_is(text):
+    html = markdown(Table(["name", "loss"], [[text, "1"]]).as_markdown(), extensions=["tables"])
+    cell, _ = ElementTree.fromstring(html).iter("td")
+    assert len(cell) == 0 and cell.text == " ".join(text.split())
+
+
+def test_compare_prints_its_tables_for_a_paper(awkward, tmp_path, capsys):
+    assert main(["compare", str(awkward), "--out", str(tmp_path), "--format", "latex"]) == 0
+    printed = capsys.readouterr().out
+    assert r"=a\_b \& 5\% \$x\$ \#1 \{\textbackslash{}y\}" in printed and "2.500" in printed
+    assert printed.strip() == (tmp_path / "report-tables.tex").read_text().strip()
+    assert r"\$x\$ #1 {\\y} \~^ &lt;i&gt;\|\*z\* \[w\]" in (tmp_path / "report-tables.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on the PATH")
+def test_the_latex_tables_compile_without_a_package(awkward, grid, tmp_path):
+    assert main(["compare", str(awkward), str(grid), "--out", str(tmp_path)]) == 0
+    (tmp_path / "paper.tex").write_text(r"\documentclass{article}\begin{document}\input{report-tables}\end{document}")
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
