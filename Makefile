@@ -86,7 +86,7 @@ bytecode: setup
 	$(BIN)/python -m compileall -q src/normlab src/normlab/configs src/normlab/data src/normlab/model src/normlab/tools tests/support.py
 
 docs: .venv/.installed
-	$(BIN)/python -m normlab.configs.reference docs/config.md
+	$(BIN)/python -m normlab.configs.reference docs/reference/config.md
 
 setup: .venv/.installed-dev
 

@@ -1,4 +1,4 @@
-# A study of 200-step runs: see the accuracy table in docs/findings.md. Add data.source=<the books>.
+# A study of 200-step runs: see the accuracy table in docs/results/findings.md. Add data.source=<the books>.
 base: books_target.yaml
 ladder:
   L2-d16: {model: {n_layer: 2, d_model: 16, n_head: 1}}

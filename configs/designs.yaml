@@ -1,4 +1,4 @@
-# The newer designs beside Pre-LN, small enough for a few minutes. docs/placements.md has the results.
+# The newer designs beside Pre-LN, small enough for a few minutes. experiments/findings/README.md has the results.
 base:
   model: {n_layer: 4, d_model: 32, n_head: 2, seq_len: 32, init: xavier}
   data: {tokenizer: byte}

@@ -1,4 +1,4 @@
-# The ladder behind docs/findings.md. Add data.source=<the books> --table experiments/findings/runs.csv.
+# The ladder of the narrow study. Add data.source=<the books> --table experiments/findings/runs.csv.
 # A rung's name gives its blocks, its width, and its tokens for each non-embedding parameter.
 base: findings_target.yaml
 ladder:

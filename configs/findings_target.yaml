@@ -1,4 +1,4 @@
-# The model that docs/findings.md forecasts from findings_ladder.yaml. Add data.source=<the books>.
+# The model that the narrow study forecasts from findings_ladder.yaml. Add data.source=<the books>.
 model: {n_layer: 9, d_model: 64, n_head: 4, seq_len: 32, mlp: gelu}
 data: {tokenizer: bpe, vocab_size: 512}
 optim: {lr: 4.0e-3}

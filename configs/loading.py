@@ -298,4 +298,4 @@ def _key_advice(key: str, keys: list[str]) -> str:
         return similarity(name, candidate_name) + 0.01 * (section == candidate_section)
 
     nearest = max([*keys, "extends"], key=likeness)
-    return f"Did you mean {nearest}?" if likeness(nearest) >= NEAR else "docs/config.md lists the keys."
+    return f"Did you mean {nearest}?" if likeness(nearest) >= NEAR else "docs/reference/config.md lists the keys."

@@ -78,7 +78,7 @@ class RopeScaling(Section):
 
 class ModelConfig(Section):
     placement: str = "pre"
-    """Where the norms go: a row of docs/placements.md, or a plug-in's block."""
+    """Where the norms go: a row of docs/reference/placements.md, or a plug-in's block."""
     custom_placements: dict[str, Placement] = Field(default_factory=dict)
     """Rows of your own for the placement table, by name."""
     mix_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25

@@ -1,4 +1,4 @@
-# 1.2B parameters on 100B tokens, in four phases. docs/recipes.md explains each part. It has never been trained.
+# 1.2B parameters on 100B tokens, in four phases. docs/guides/recipes.md explains each part. It has never been trained.
 model:
   # Gemma 3's block (arXiv 2503.19786), which transformers and llama.cpp both compute.
   placement: sandwich

@@ -1,4 +1,4 @@
-"""The table of keys in docs/config.md, from the schema. `make docs` rewrites it."""
+"""The table of keys in docs/reference/config.md, from the schema. `make docs` rewrites it."""
 
 import json
 import sys

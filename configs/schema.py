@@ -100,7 +100,7 @@ class OptimConfig(Section):
     independent_decay: bool = False
     """Each step takes off `weight_decay` × the schedule's share of `lr`, whatever `lr` is. 1e-4 is usual then."""
     groups: dict[Role, GroupConfig] = Field(default_factory=dict)
-    """An `lr_scale` and a `weight_decay` for each role of a parameter, such as `embedding`. See docs/recipes.md."""
+    """An `lr_scale` and a `weight_decay` by a parameter's role, such as `embedding`. See docs/guides/recipes.md."""
     clip: Annotated[float, NoBool, Field(ge=0)] | None = 1.0
     """Largest global gradient norm. 0 or null: no clipping."""
     z_loss: NonNegative = 0.0
@@ -173,7 +173,7 @@ class TrainConfig(Section):
     phases: Annotated[list[dict[str, Any]], Field(max_length=MAX_PHASES), AfterValidator(checked_phases)] = Field(
         default_factory=list
     )
-    """Each has a `from_step`, and the batch size, context, RoPE or data weights from there on. See docs/recipes.md."""
+    """Each has a `from_step`, and a new batch size, context, RoPE or data weights. See docs/guides/recipes.md."""
     batch_size: Length = 16
     """Sequences per optimizer step, over all ranks."""
     micro_batch_size: Length | None = None
@@ -205,9 +205,9 @@ class TrainConfig(Section):
     tasks: dict[Name, Text] = Field(default_factory=dict)
     """Benchmark tasks, as name: path. Each evaluation logs `task_NAME_accuracy` and `task_NAME_bits_per_byte`."""
     prune: bool = False
-    """Stop a run that is past hope, by the rule in docs/sweeps.md."""
+    """Stop a run that is past hope, by the rule in docs/methods/comparisons.md."""
     recover: bool = False
-    """If the loss rises and stays up, go back to a checkpoint from before and go on. See docs/recovery.md."""
+    """If the loss rises and stays up, go back to a checkpoint from before and go on. See docs/methods/verdict.md."""
     recover_tries: Annotated[int, NoBool, Field(gt=0, le=100)] = 4
     """How often to go back for one trouble, before the run stops as diverged."""
     skip_steps: Annotated[list[tuple[Size, Size]], Field(max_length=1000)] = Field(default_factory=list)
@@ -252,7 +252,7 @@ class RunConfig(Section):
     out_dir: Text = "runs/default"
     """The run folder. By default `runs/` and the config file's name."""
     plugins: list[Text] = Field(default_factory=list)
-    """Python files or modules with norms, blocks, optimizers or measures of your own. See docs/extending.md."""
+    """Python files or modules with norms, blocks, optimizers or measures of your own. See docs/reference/plugins.md."""
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     optim: OptimConfig = OptimConfig()

@@ -1,6 +1,6 @@
 """The blocks and norms that the placement table cannot describe. Each is written as a plug-in would be.
 
-docs/placements.md has their formulas and sources.
+docs/reference/placements.md has their formulas and sources.
 """
 
 import math

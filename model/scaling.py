@@ -1,7 +1,7 @@
 """What a parameter's learning rate, decay and ε are multiplied by, under muP and in a proxy of a wider model.
 
 Both make a model learn as one of another width does: muP's base model, or the wide model that a proxy stands for.
-docs/forecast.md has the rules.
+docs/methods/forecast.md has the rules.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The README's tour runs, at a smaller size. Every other command in the manual at least parses."""
+"""The guides' commands run, at a smaller size. Those in `sh` blocks need a cluster or the Hub, and only parse."""
 
 import re
 import shlex
@@ -10,38 +10,58 @@ from normlab.configs.loading import find_config
 from normlab.util.console import Parser
 from tests.support import BIN, ROOT, free_port, shell
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*/*.md"), *ROOT.glob("experiments/**/README.md")]
+GUIDES = ("compare", "figures", "export", "advise", "train", "recipes", "clusters", "diagnose")  # as in the README
+TINY = "model.n_layer=2 model.d_model=16 model.n_head=2 train.eval_tokens=256"
 SMALLER = {
-    "prepare": "--tokenizer byte --max-tokens 2e5",
-    "deepspeed": "model.n_layer=2 train.steps=5 train.eval_tokens=64",
-    "advise": "--budget 1s",
+    "sweep --config study.yaml": f"{TINY} train.steps=120 seeds=[0] grid.model.placement=[peri] grid.optim.lr=[1e-2]",
+    "advise --config pre_rmsnorm": "--budget 1s",
+    "train.py --config peri_ln": f"{TINY} model.seq_len=8 train.batch_size=2 monitor.sample_tokens=0",
+    "train --config recipe_small": f"{TINY} model.d_ff=16 data.vocab_size=300 train.tokens=null train.steps=80 "
+    "model.global_every=2 train.phases=[] data.weights=[1,1] train.eval_every=0",
+    "probe --config pre_rmsnorm": "data.tokenizer=byte data.max_tokens=2e5 --seeds 1",
 }
 
 
-def commands(page):
-    blocks = re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)
-    return [shlex.split(line, comments=True) for block in blocks for line in block.replace("\\\n", " ").splitlines()]
+def blocks(page, language):
+    return re.findall(rf"```(?:{language})\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page, language):
+    lines = [line for block in blocks(page, language) for line in block.replace("\\\n", " ").splitlines()]
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 @pytest.mark.slow
-def test_the_tour(tmp_path, monkeypatch):
+def test_the_guides(tmp_path, monkeypatch):
+    assert {page.stem for page in ROOT.glob("docs/guides/*.md")} == set(GUIDES)
     monkeypatch.chdir(tmp_path)
-    for name in ("train.py", "README.md"):
+    for name in ("train.py", "README.md", "examples", "experiments"):
         (tmp_path / name).symlink_to(ROOT / name)
-    for program, *words in commands(ROOT / "README.md"):
-        if program == "normlab":
-            assert main([*words, *SMALLER.get(words[0], "").split()]) == 0, words
-        elif program == "deepspeed":
-            done = shell(BIN / program, "--master_port", free_port(), *words, *SMALLER[program].split())
-            assert done.returncode == 0, done.stderr
-    assert (tmp_path / "runs/advice/advice.html").is_file() and list(tmp_path.glob("runs/peri_ln/tensorboard/*"))
+    (tmp_path / "input.txt").write_text("".join(page.read_text() for page in sorted(ROOT.glob("docs/*/*.md"))))
+    (tmp_path / "study.yaml").write_text(blocks(ROOT / "docs/guides/compare.md", "yaml")[0])
+    smaller_make_run = f"{TINY} model.n_layer=3 train.steps=120 seeds=[0] grid.model.placement=[pre,post]"
+    assert main(["sweep", "--config=quickstart", "--out=runs/quickstart", *smaller_make_run.split()]) == 0
+    assert main(["export", "runs/quickstart", "--out=runs/quickstart/export"]) == 0
+
+    for page in [ROOT / "README.md", *(ROOT / f"docs/guides/{name}.md" for name in GUIDES)]:
+        for program, *words in commands(page, "bash"):
+            words += SMALLER.get(" ".join(words[:3]), "").split()
+            if program == "deepspeed":
+                done = shell(BIN / program, "--master_port", free_port(), *words)
+                assert done.returncode == 0, done.stderr
+            else:
+                assert program == "normlab" and main(words) == 0, words
+    exec(blocks(ROOT / "docs/guides/figures.md", "python")[0])
+    for name in ("gradients.svg", "runs/gguf/model.gguf", "runs/advice/advice.html", "runs/replay/summary.json"):
+        assert (tmp_path / name).is_file()
 
 
 class Parsed(Exception):
     pass
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: str(page.relative_to(ROOT)))
 def test_commands_parse_and_links_lead_somewhere(page, monkeypatch):
     for method in ("parse_args", "parse_intermixed_args"):
 
@@ -49,12 +69,14 @@ def test_commands_parse_and_links_lead_somewhere(page, monkeypatch):
             raise Parsed(parse(self, argv))
 
         monkeypatch.setattr(Parser, method, parse_only)
-    for words in (words for program, *words in commands(page) if program == "normlab"):
+    for words in (words for program, *words in commands(page, "bash|sh") if program == "normlab"):
         with pytest.raises(Parsed) as parsed:
             main(words)
         config = getattr(parsed.value.args[0], "config", None)
         assert not config or config.endswith(".yaml") or find_config(config)
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / path if path else page
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path

@@ -10,7 +10,7 @@ from normlab.util.cores import MAX_JOBS
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("reproduce", __doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help="claims from docs/reproduce.md; default: the quick ones"
+        "names", nargs="*", metavar="NAME", help="claims from docs/results/reproduce.md; default: the quick ones"
     )
     parser.add_argument("--data", default="builtin", metavar="SOURCE", help="the corpus; default: %(default)s")
     parser.add_argument(

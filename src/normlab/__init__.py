@@ -1,6 +1,6 @@
 """Pretrain a GPT under DeepSpeed, and learn which norm placement, learning rate and warmup survive.
 
-The names in `__all__` are public; docs/api.md describes them. Each is imported when it is first used.
+The names in `__all__` are public; docs/reference/api.md describes them. Each is imported when it is first used.
 """
 
 from importlib import import_module

@@ -122,6 +122,6 @@ def test_help_and_mistakes_come_before_the_slow_imports(runs):
 
 
 def test_the_manual_lists_the_schemas_keys():
-    page = (ROOT / "docs/config.md").read_text()
+    page = (ROOT / "docs/reference/config.md").read_text()
     assert "| `optim.lr` | `0.001` |  | Peak learning rate. |" in page
     assert with_key_table(page) == page, "run make docs"

@@ -125,7 +125,7 @@ def reference_logits(config, weights, tokens):
             case "hybrid":
                 normed = norm(x, f"blocks.{layer - 1}.attention.sum_norm")
                 return normed + f(normed)
-            case "keel" | "anchored":  # the row that docs/placements.md adds
+            case "keel" | "anchored":  # the row that docs/reference/placements.md adds
                 return n(2 * depth * x + f(n(x, "input")), "sum")
 
     names = [f"blocks.{block}.{kind}" for block in range(depth) for kind in ("attention", "mlp")]

@@ -141,7 +141,7 @@ def test_placements_start_from_the_same_draws_and_seeds_do_not():
 
 
 def test_the_manuals_own_placement_equals_its_formula_and_trains(runs, tiny):
-    example = (ROOT / "docs/placements.md").read_text().split("```yaml\n")[1].split("```")[0]
+    example = (ROOT / "docs/reference/placements.md").read_text().split("```yaml\n")[1].split("```")[0]
     assert_equals_formula(shaken(**parse_value(example, "the manual")["model"]))
     runs.config = runs.folder / "own.yaml"
     runs.config.write_text(f"extends: {tiny}\n{example}")

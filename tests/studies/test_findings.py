@@ -1,4 +1,4 @@
-"""docs/findings.md says what its tables of runs say."""
+"""The findings say what their tables of runs say."""
 
 import csv
 import json
@@ -14,7 +14,7 @@ from normlab.studies.results import FULL_NAMES
 from tests.support import ROOT
 
 FOLDER = ROOT / "experiments/findings"
-PAGE = (ROOT / "docs" / "findings.md").read_text()
+PAGE = (ROOT / "docs/results/findings.md").read_text() + (FOLDER / "README.md").read_text()
 PLACEMENTS = ("peri", "pre", "sandwich", "post")
 
 

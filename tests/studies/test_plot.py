@@ -71,6 +71,15 @@ def test_over_steps_a_line_is_the_mean_of_its_seeds_and_a_failure_is_named(grid,
     assert len(lines) == 6 and lines["Pre-LN, lr=0.1 (diverged in 1 of 2)"][-1][-1] == 1
 
 
+def test_a_step_that_only_one_seed_monitored_is_left_out_of_the_mean(tmp_path):
+    write_grid(tmp_path / "runs", {("pre", 0, 0.01): [2.0, 3.0]})
+    metrics = tmp_path / "runs/pre-0-0.01-0/metrics.jsonl"
+    rows = metrics.read_text().splitlines(keepends=True)
+    metrics.write_text("".join([rows[0], '{"step": 2, "loss": 5.0}\n', *rows[2:]]))
+    points = plot(tmp_path / "runs", "--y residual_rms --x step", tmp_path / "a.svg")["Pre-LN"]
+    assert [point[:2] for point in points] == [(1, 2.5), (3, 2.5)]
+
+
 def test_one_runs_blocks_are_drawn_over_the_steps(grid, tmp_path):
     lines = plot(grid / "pre-0-0.01-0", "--y grad_norm --x step --by layer", tmp_path / "a.svg")
     assert {name: points[-1][:2] for name, points in lines.items()} == {

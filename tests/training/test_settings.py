@@ -149,7 +149,7 @@ def test_a_deepspeed_key_that_cannot_be_obeyed_is_named(runs, tmp_path, capfd):
     ("command", "wanted", "unwanted"),
     [
         ("train --config=pre_rmsnorm model.n_layer=10000 model.d_model=1048576", "too many", "Traceback"),
-        ("train --config=pre_rmsnorm model.n_experts=8", "docs/config.md", "Did you mean"),
+        ("train --config=pre_rmsnorm model.n_experts=8", "docs/reference/config.md", "Did you mean"),
         ("train --config=pre_rmsnorm schedule.warmup=8", "Did you mean schedule.warmup_steps?", "Traceback"),
         ("train --config=pre_rmsnorm schedule.rewarmup_steps=8", "train.start_from", "Traceback"),
         ("serve", "Choose from", "Did you mean"),

@@ -1,6 +1,6 @@
 """What the monitor's measures may show of a failure, and when each first did.
 
-A signal belongs here only if healthy runs hardly ever show it. docs/verdict.md has the rates.
+A signal belongs here only if healthy runs hardly ever show it. docs/results/findings.md has the rates.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The rule that calls a run stable, spiky, stalled or diverged. docs/verdict.md states it in words.
+"""The rule that calls a run stable, spiky, stalled or diverged. docs/methods/verdict.md states it in words.
 
 Changing a number or a clause, here or in rises.py, changes what stored verdicts mean: raise RULE_VERSION with it.
 """

@@ -25,7 +25,7 @@ MORE_HEADROOM = 2  # a tied choice with this many times the headroom is pointed 
 _SAFETY = {
     "safe": "Launch it. Its learning rate lies below the forecast limit, and forecasts that reach this far have held.",
     "untested": "It is likely to train, since its learning rate lies below the forecast limit. But the forecast has "
-    "not been tested under these conditions (see the doubts), so watch the first steps with `normlab status`.",
+    "not been tested under these conditions (see the doubts), so watch the first steps with normlab status.",
     "too_low": "The learning rate may be too low: small runs this far below their best one did not learn.",
     "uncertain": "It may fail, since its learning rate lies within the interval of the forecast limit. Train with "
     "train.recover=true, or lower the learning rate.",

@@ -320,8 +320,12 @@ def _fill_steps(line: ChartLine, runs: list[RunResult], reader: MeasureReader, p
         for run, values in zip(runs, by_run, strict=True)
         if _has_failed(run)
     ]
+    lasts = [max(values, default=0) for values in by_run]
     for step in sorted(set().union(*by_run)):
-        line.add(step, [values[step] for values in by_run if step in values], ends.count(step))
+        measured = [values[step] for values in by_run if step in values]
+        # An alarm monitors further steps of one seed, whose values alone would look like a jump of the mean.
+        if len(measured) == sum(last >= step for last in lasts) or step in ends:
+            line.add(step, measured, ends.count(step))
 
 
 def _over_layers(groups: list[Group], reader: MeasureReader) -> list[ChartLine]:

@@ -81,7 +81,7 @@ def _answer(
         commands["To train it"] = launch_command(launch)
     elif retries := [lines[-1] for run, lines in failures.items() if ends_with_command(run) and not run.has_learned]:
         commands["To try a cure on one run"] = f"cd {shlex.quote(str(Path.cwd()))} && {retries[0]}"
-    names = listed(Path(path).expanduser().resolve().name for path in paths)
+    names = listed((Path(path).expanduser().resolve().name for path in paths), most=2)
     links = {"What failed": "#failures"} if failures else {}
     trust_text = trust_text[0].upper() + trust_text[1:]
     return Answer(

@@ -23,7 +23,7 @@ from normlab.util.console import counted
 
 Measure = Callable[[Rung], float | None]
 
-# How far past its ladder a forecast has succeeded, along each axis: see the table in docs/findings.md.
+# How far past its ladder a forecast has succeeded, along each axis: see the table in docs/results/findings.md.
 TESTED_REACH = {"params": 4.5, "n_layer": 1.6, "d_model": 1.6, "tokens": 4.4, "steps": 4.4}
 TESTED_SEEDS = 2
 LEAST_RUNGS = 3

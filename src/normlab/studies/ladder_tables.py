@@ -1,4 +1,4 @@
-"""Rungs from a table with a row for each run, which any trainer may have made. docs/forecast.md lists its columns."""
+"""Rungs from any trainer's table with a row for each run. docs/guides/advise.md lists its columns."""
 
 import statistics
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """A power law in size, tokens, batch and warmup, fitted to a ladder, with an interval for a model beyond it.
 
 It is a ridge regression in the logs. An exponent that the ladder cannot measure stays near 0, and widens the interval
-by what it might be. docs/forecast.md gives the reasons.
+by what it might be. docs/methods/forecast.md gives the reasons.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The statistics of a contest, on bare numbers. docs/sweeps.md gives the reasons."""
+"""The statistics of a comparison, on bare numbers. docs/methods/comparisons.md gives the reasons."""
 
 import math
 from collections.abc import Collection, Hashable, Mapping

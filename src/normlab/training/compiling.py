@@ -21,7 +21,7 @@ from normlab.util.files import Json
 
 log = logging.getLogger(__name__)
 
-# What compiling saves in a block on a CPU, and what it costs from a cold cache: see docs/benchmarks.md.
+# What compiling saves in a block on a CPU, and what it costs from a cold cache: see docs/results/benchmarks.md.
 SAVED_PER_BLOCK_S = 1e-3
 SAVED_PER_ACTIVATION_S = 6e-8  # with RMSNorm or RoPE, which are chains of small operators
 SAVED_PER_CLASSIC_ACTIVATION_S = 5e-9
