@@ -127,7 +127,10 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule, phase_inde
         shares = f", data.weights {own.data.weights}" if own.data.weights else ""
         phase = f"Phase {phase_index + 1} of {len(config.phases)}"
         log.info(f"{phase} has batches of {own.train.batch_size:,} × {own.model.seq_len:,} tokens{shares}.")
-    if config.data.max_tokens and max(epochs) > 1:
+    repeated = [
+        len(part.train) + len(part.val) for part, each in zip(job.corpus.parts, epochs, strict=True) if each > 1
+    ]
+    if config.data.max_tokens and max(repeated, default=0) > config.data.max_tokens / 2:  # else it was read to its end
         log.warning(f"The run repeats its data, which data.max_tokens cuts at {config.data.max_tokens:,} tokens.")
     return {
         "unigram_loss": mean_unigram_loss(val_rows, job.corpus.unigram_losses()),
