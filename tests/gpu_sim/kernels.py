@@ -75,7 +75,7 @@ def _varlen(named):
         k,
         v,
         named["cum_seq_q"],
-        named["is_causal"],
+        named["is_causal"] or named["window_size_right"] == 0,  # how a window is made causal
         named["scale"],
         named["window_size_left"],
         named.get("grad_out"),

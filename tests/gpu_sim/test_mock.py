@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from normlab.configs.loading import load_config
-from normlab.model import decoder
+from normlab.model import attention
 from normlab.model.attention import rope_angles
 from normlab.perf.plan import plan_run
 from normlab.training import zero_config
@@ -92,7 +92,7 @@ def test_a_full_dev_shm_is_named_and_not_requeued(runs):
 
 
 def leave_the_angles_on_the_cpu():
-    decoder.rope_angles = lambda positions, config: rope_angles(positions.cpu(), config)
+    attention.rope_angles = lambda positions, config: rope_angles(positions.cpu(), config)
 
 
 def test_a_tensor_left_on_the_cpu_is_caught(runs):
