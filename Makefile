@@ -11,11 +11,14 @@ LLAMA := .venv-llama-cpp
 GPU_SIM_TORCH := torch==2.11.0
 GPU_BENCH := data.source=builtin train.batch_size=64
 
-.PHONY: run check test gpu gpu-tests gpu-bench gpu-sim llama-cpp lower-bounds lint bytecode docs setup links
+.PHONY: install run check test gpu gpu-tests gpu-bench gpu-sim llama-cpp lower-bounds lint bytecode docs setup links
 
-run: .venv/.installed
+install: .venv/.installed
+
+run: install
 	@$(BIN)/normlab sweep --config quickstart --out $(QUICKSTART)
 	@echo; $(BIN)/normlab export $(QUICKSTART) --out $(QUICKSTART)/export
+	@echo; echo "A sample of that tiny model, which has read a little Python source:"
 	@$(BIN)/normlab generate $(QUICKSTART)/export --prompt "def " --max-new-tokens 60
 	@echo; echo "Next: open $(QUICKSTART)/report.html, and run .venv/bin/tensorboard --logdir $(QUICKSTART)"
 

@@ -41,6 +41,8 @@ def held_out_files(source: str, config: DataConfig) -> list[SourceFile]:
         log.info(
             f"Scoring the {counted(len(held_out), 'held-out file')}, such as {held_out[0]}. To score others, name them."
         )
+    else:
+        log.info(f"Scoring all of {source}, with any part that a model has trained on: no file is named as held out.")
     return held_out or files
 
 

@@ -14,8 +14,8 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*/*.md"), *
 GUIDES = ("compare", "figures", "export", "advise", "train", "recipes", "clusters", "diagnose")  # as in the README
 TINY = "model.n_layer=2 model.d_model=16 model.n_head=2 train.eval_tokens=256"
 SMALLER = {
-    "sweep --config study.yaml": f"{TINY} train.steps=120 seeds=[0] grid.model.placement=[peri] grid.optim.lr=[1e-2]",
-    "advise --config pre_rmsnorm": "--budget 1s",
+    "sweep --config study.yaml": f"{TINY} train.steps=120 seeds=[0] grid.model.placement=[peri] "
+    "grid.optim.lr=[1e-2,3e-2]",
     "train.py --config peri_ln": f"{TINY} model.seq_len=8 train.batch_size=2 monitor.sample_tokens=0",
     "train --config recipe_small": f"{TINY} model.d_ff=16 data.vocab_size=300 train.tokens=null train.steps=80 "
     "model.global_every=2 train.phases=[] data.weights=[1,1] train.eval_every=0",
@@ -46,14 +46,16 @@ def test_the_guides(tmp_path, monkeypatch):
 
     for page in [ROOT / "README.md", *(ROOT / f"docs/guides/{name}.md" for name in GUIDES)]:
         for program, *words in commands(page, "bash"):
-            words += SMALLER.get(" ".join(words[:3]), "").split()
+            words[3:3] = SMALLER.get(" ".join(words[:3]), "").split()  # so that the page's own settings win
+            words += ["--budget=1s"] if "5min" in words else []
             if program == "deepspeed":
                 done = shell(BIN / program, "--master_port", free_port(), *words)
                 assert done.returncode == 0, done.stderr
             else:
                 assert program == "normlab" and main(words) == 0, words
-    exec(blocks(ROOT / "docs/guides/figures.md", "python")[0])
-    for name in ("gradients.svg", "runs/gguf/model.gguf", "runs/advice/advice.html", "runs/replay/summary.json"):
+    for name in ("figures", "export"):
+        exec(blocks(ROOT / f"docs/guides/{name}.md", "python")[0])
+    for name in ("runs/gradients.svg", "runs/gguf/model.gguf", "runs/advice/advice.html", "runs/replay/summary.json"):
         assert (tmp_path / name).is_file()
 
 

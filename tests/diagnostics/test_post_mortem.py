@@ -150,7 +150,7 @@ def test_in_a_sweep_it_advises_what_worked_on_every_seed(folder):
     assert (
         "Try what worked in this sweep: model.placement=peri (stable in 2 of 2 runs, validation loss 2.600)." in lines
     )
-    assert "did not cure it: schedule.warmup_steps=1000 (stalled in 1 and stable in 1 of 2 runs)." in " ".join(lines)
+    assert "also failed with: schedule.warmup_steps=1000 (stalled in 1 and stable in 1 of 2 runs)." in " ".join(lines)
     again = config_of(lines[-1])
     assert (again.model.placement, again.schedule.warmup_steps, again.optim.lr) == ("peri", 0, 0.003)
     assert config_of(describe_in_sweep(examined(folder, CLIMB), folder, CONFIG, others)[-1]).train.start_from is None

@@ -106,6 +106,19 @@ def test_the_limit_against_the_size_has_a_band_up_to_the_first_failure(tmp_path)
     assert (small[1:4], large[1:4]) == ((0.01, 0.01, 0.1), (0.001, 0.001, 0.01))
 
 
+def test_a_limit_is_joined_only_to_limits_on_the_same_data(tmp_path, capsys):
+    sizes = {2: ("a", [2.0, None]), 3: ("a", [None, None]), 4: ("a", [2.0]), 5: ("b", [2.0, 2.0])}
+    for depth, (data, losses) in sizes.items():
+        for rate, loss in zip((0.001, 0.01), losses, strict=False):
+            settings = {"model.n_layer": depth, "optim.lr": rate, "data.source": data}
+            write_run(tmp_path / f"runs/{depth}-{rate}", loss, settings, data_sha256=data)
+    lines = plot(tmp_path / "runs", "--y max_usable_lr --x params", tmp_path / "a.svg")
+    assert [len(points) for points in lines.values()] == [1, 1, 1] and "no learning rate trained" in list(lines)[-1]
+    warnings = capsys.readouterr().err
+    assert "only one learning rate" in warnings and "differ in their data" in warnings
+    assert "the grid ends here" in texts_in(tmp_path / "a.svg")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

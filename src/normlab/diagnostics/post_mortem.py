@@ -162,7 +162,7 @@ def _monitoring(history: History, key_steps: list[int]) -> str:
     if gaps:
         return f"{share}. Steps {' and '.join(gaps.values())} were not monitored: a signal may have moved first there."
     widest = int(np.diff(monitored, prepend=history.steps[0] - 1, append=history.steps[-1] + 1).max()) - 1
-    return f"{share}. The others, up to {widest:,} in a row, were not monitored."
+    return f"{share}, with gaps of up to {widest:,} steps."
 
 
 def describe(post_mortem: Json) -> list[str]:

@@ -20,12 +20,12 @@ from normlab.util.console import Table, number, wrapped
 from normlab.util.files import Settings, write_json
 from normlab.util.plotting import as_svg
 
-NAMED_RIVALS = 2
+NAMED_RIVALS = 3
 MORE_HEADROOM = 2  # a tied choice with this many times the headroom is pointed out
 _SAFETY = {
     "safe": "Launch it. Its learning rate lies below the forecast limit, and forecasts that reach this far have held.",
-    "untested": "It is likely to train, since its learning rate lies below the forecast limit. But the forecast has "
-    "not been tested under these conditions (see the doubts), so watch the first steps with normlab status.",
+    "untested": "It will probably train, since its learning rate lies well below the one at which runs are forecast to "
+    "fail. But that forecast is unproven here (see Reasons for doubt), so watch the first steps.",
     "too_low": "The learning rate may be too low: small runs this far below their best one did not learn.",
     "uncertain": "It may fail, since its learning rate lies within the interval of the forecast limit. Train with "
     "train.recover=true, or lower the learning rate.",
@@ -87,12 +87,14 @@ class AdvicePage:
             text = (
                 f"Do not spend a large budget on it. It is a guess, because {'; '.join(recommendation.guess_reasons)}."
             )
+        elif recommendation.too_close:
+            text += " It is not shown to be better than the alternatives."
         if not advice.settling_s:
             return text
         budget = advice.budget.spell(advice.settling_s)
         if not advice.is_worth_settling:
             planned = advice.budget.spell(advice.planned_s)
-            return f"{text} More small runs would cost more than the planned run itself, about {planned}: just try it."
+            return f"{text} The planned run costs about {planned}, less than more small runs would, so just try it."
         effect = "would settle it" if recommendation.is_guess else "would leave fewer doubts"
         return f"{text} The same command with --budget {budget} {effect}."
 
@@ -117,7 +119,8 @@ class AdvicePage:
         limit = interval(best.edge.value, best.edge.low, best.edge.high)
         rank = "No other choice is forecast to end clearly lower. " if rivals else ""
         return (
-            f"{rank}Its limit, the largest usable learning rate, is forecast at {limit}. "
+            f"{rank}The learning rate is that with the least expected loss at the planned size, counting the risk of a "
+            f"failure. Its limit, the largest usable learning rate, is forecast at {limit}. "
             f"The low end of that interval is {best.margin:.1f} times the learning rate."
         )
 
@@ -125,8 +128,8 @@ class AdvicePage:
         close = self.recommendation.too_close
         if not close:
             return ""
-        others = f", and {len(close) - NAMED_RIVALS} more" if len(close) > NAMED_RIVALS else ""
-        named = ", ".join(map(_named, close[:NAMED_RIVALS]))
+        others = f"; and {len(close) - NAMED_RIVALS} more" if len(close) > NAMED_RIVALS else ""
+        named = "; ".join(map(_named, close[:NAMED_RIVALS]))
         text = f"Its loss is too close to call against that of {named}{others}."
         safest = max(close, key=lambda candidate: candidate.margin)
         if safest.margin >= MORE_HEADROOM * self.recommendation.candidates[0].margin:
@@ -157,7 +160,7 @@ class AdvicePage:
             "learning rate",
             "limit",
             "headroom",
-            "loss against the advised one",
+            "forecast loss over the advised one's",
             "sizes measured",
         ]
         return Table(header, list(map(row, self.recommendation.candidates))) if self.recommendation.candidates else None

@@ -32,6 +32,7 @@ HEATMAP_COLUMNS = 200
 DRAWN_POINTS = 2000  # of a longer line, its highs and lows are drawn
 MARKED_POINTS = 32  # a line with more has only a few markers
 LEGEND_LINES = 24
+_LOWER_BOUND = {"marker": "o", "markersize": 9, "fillstyle": "none", "color": "black", "linestyle": "none"}
 _BASELINE_DASHES = {"unigram loss": "--", "bigram loss": ":"}
 HEATMAPS = ("grad_norm", "residual_rms")
 
@@ -79,6 +80,8 @@ def line_figure(chart: LineChart) -> Figure:
         entries = [entries[round(index)] for index in np.linspace(0, len(entries) - 1, 6)]
     if any(any(line.failed) for line in chart.lines):
         entries.append((axes.plot([], [], "x", color="black")[0], "failed"))
+    if any(any(line.is_lower_bound) for line in chart.lines):
+        entries.append((axes.plot([], [], **_LOWER_BOUND)[0], "or higher: the grid ends here"))
     for name, loss in chart.baselines.items():
         entries.append((axes.axhline(loss, color="grey", linewidth=0.8, linestyle=_BASELINE_DASHES[name]), name))
     mark_phases(axes, chart.phase_starts)
@@ -90,6 +93,8 @@ def line_figure(chart: LineChart) -> Figure:
     if chart.is_log_x:
         axes.set_xscale("log")
         plain_log_ticks(axes.xaxis, most=5)
+        if chart.x_label == "learning rate" and len(rates := {x for line in chart.lines for x in line.x}) <= 5:
+            axes.set_xticks(sorted(rates))
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     if axes.get_xlim()[1] >= 10_000:
@@ -111,8 +116,8 @@ def _draw_line(axes: Any, line: ChartLine) -> Any:
         axes.vlines(x, low, high, color=colour)
     failed = np.flatnonzero(line.failed)
     axes.plot(x[failed], y[failed], "x", color="black", markersize=6, zorder=3)
-    for index in np.flatnonzero(line.is_lower_bound):
-        axes.annotate("≥", (x[index], y[index]), color=colour, ha="center", va="bottom")
+    bounds = np.flatnonzero(line.is_lower_bound)
+    axes.plot(x[bounds], y[bounds], **_LOWER_BOUND)
     return drawn
 
 

@@ -36,6 +36,7 @@ LIMITS = {"max_usable_lr": "largest usable learning rate", "best_lr": "best lear
 _X_LABELS = {"step": "step", "layer": "block", "lr": "learning rate", "params": "parameters in the blocks"}
 _COLUMNS = ("mean", "min", "max", "seeds", "failed_seeds", "is_lower_bound")
 _PLACEMENT = "model.placement"
+_NEVER_OF_A_SIZE = (_PLACEMENT, "data.source", "data.tokenizer", "data.vocab_size")
 
 Series = dict[int, np.ndarray]  # by step: one number, or one for each block
 
@@ -106,7 +107,9 @@ def chart_of(findings: Findings, request: PlotRequest, shows_every_run: bool = F
     }[request.x]
     lines = [line for line in draw(groups, reader) if line.x]
     if not lines:
-        raise InputError(f"No run has a finite {request.y} to draw. Choose another --y, or other runs.")
+        raise InputError(f"These runs have no {request.y} to draw. Choose another --y, or other runs.")
+    if request.x == "step" and all(len(line.x) == 1 for line in lines):
+        log.warning(f"{request.y} was logged at one step only. See train.eval_every and monitor.every.")
     if len(lines) > MAX_LINES and request.by != "layer":
         raise InputError(f"That is {len(lines)} lines, and the limit is {MAX_LINES}. Add --by KEY, or name fewer runs.")
 
@@ -138,11 +141,8 @@ def _groups(findings: Findings, request: PlotRequest, shows_every_run: bool) -> 
         groups += [Group({}, Arm({}, {0.0: {0: run}}), run.name) for run in loose]
     if not groups:
         raise InputError(f"--x {request.x} needs finished runs of normlab's own. Wait for one, or use --x step.")
-    if (
-        request.x != "params"
-        and len({(run.unigram_loss,) for group in groups for run in group.runs if run.is_done}) > 1
-    ):
-        log.warning("The runs differ in their data or tokenizer, so their losses cannot be compared.")
+    if len({_data(group) for group in groups if not group.name}) > 1:
+        log.warning("The runs differ in their data or tokenizer, so their lines cannot be compared.")
     return groups
 
 
@@ -185,6 +185,10 @@ def _best_of_each(groups: list[Group], key: str, keeps_sizes: bool) -> list[Grou
     if keeps_sizes:  # its line joins the best of each size, whatever their other settings
         return [Group(settings_of(group.arm.example, [key]), group.arm) for group in best]
     return [Group(group.settings | settings_of(group.arm.example, [key]), group.arm) for group in best]
+
+
+def _data(group: Group) -> tuple[str | None, ...]:
+    return tuple(group.arm.example.summary.get(key) for key in ("data_sha256", "tokenizer_sha256"))
 
 
 def _size(group: Group) -> tuple[int, ...]:
@@ -354,21 +358,26 @@ def _over_sizes(groups: list[Group], reader: MeasureReader) -> list[ChartLine]:
     keys = [
         key
         for key in groups[0].settings
-        if key == _PLACEMENT or any(len({spelled(group.settings[key]) for group in alike}) > 1 for alike in sizes)
+        if key in _NEVER_OF_A_SIZE or any(len({spelled(group.settings[key]) for group in alike}) > 1 for alike in sizes)
     ]
-    families = grouped(groups, lambda group: json.dumps([group.settings[key] for key in keys]))
+    families = grouped(groups, lambda group: json.dumps([_data(group), *(group.settings[key] for key in keys)]))
     heads = [Group({key: family[0].settings[key] for key in keys}, family[0].arm) for family in families]
     lines = _new_lines(heads, names_rate=False)
+    failures = []
     for line, family in zip(lines, families, strict=True):
+        unjoined = ChartLine(f"{line.name}: no learning rate trained", line.look | {"linestyle": "none"})
         for arm in sorted((group.arm for group in family), key=lambda arm: arm.size):
             params = block_params(arm.example.config.model)
             if reader.key not in LIMITS:
                 line.add(params, list(map(reader.final, arm.best_runs)), sum(map(_has_failed, arm.best_runs)))
-            elif not arm.has_learned:  # marked at the lowest learning rate that was tried
-                line.add(params, [min(arm.runs)] * len(arm.best_runs), len(arm.failed_runs))
+            elif len(arm.runs) == 1:
+                log.warning(f"{line.name} at {params:,} parameters is left out: it has only one learning rate.")
+            elif not arm.has_learned:  # it has no limit, so its mark stands apart, at the lowest learning rate tried
+                unjoined.add(params, [min(arm.runs)] * len(arm.best_runs), len(arm.failed_runs))
             else:
                 _add_limit(line, params, arm, reader.key)
-    return lines
+        failures.append(unjoined)
+    return lines + failures
 
 
 def _add_limit(line: ChartLine, params: int, arm: Arm, key: str) -> None:

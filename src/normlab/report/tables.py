@@ -117,9 +117,11 @@ def tables_as(findings: Findings, form: Literal["markdown", "latex"]) -> str:
     titled = [(title_of(each), arms_table(each, findings, is_brief=True)) for each in findings.comparisons]
     if tasks := tasks_table(findings):
         titled.append(("Benchmark tasks", tasks))
+    note = "± is the half-width of a 96% t interval of the gap, paired by seed. ≥ marks the end of the grid."
     if form == "markdown":
-        return "\n".join(f"{markdown_text(title)}:\n\n{table.as_markdown()}\n" for title, table in titled)
-    return "\n".join(f"% {latex_text(title)}\n{table.as_latex()}\n" for title, table in titled)
+        return "\n".join([*(f"{markdown_text(title)}:\n\n{table.as_markdown()}\n" for title, table in titled), note])
+    tables = [f"% {latex_text(title)}\n{table.as_latex()}\n" for title, table in titled]
+    return "\n".join([*tables, f"% For the caption: {latex_text(note)}"])
 
 
 def runs_table(runs: list[RunResult]) -> Table:

@@ -214,7 +214,10 @@ def doubts_about(ladder: Ladder, law: Prediction | None) -> list[str]:
     if any(rung.has_assumed_warmup for rung in rungs):
         doubts.append("the table has no warmup_steps, so its runs are only assumed to have the planned run's warmup")
     if ladder.has_proxies:
-        doubts.append("no forecast from proxies has been checked against the model that it foretold")
+        doubts.append(
+            "the small runs are proxies, narrow models scaled to act as the wide one, "
+            "and no forecast from proxies has yet been checked against a run at full size"
+        )
     reach = asdict(reach_of(ladder))
     beyond = [key for key, limit in TESTED_REACH.items() if reach[key] > 1.01 * limit]
     if ladder.has_proxies:
@@ -234,7 +237,7 @@ def doubts_about(ladder: Ladder, law: Prediction | None) -> list[str]:
         names = ["a plug-in's code" if key.endswith("_sha256") else key for key in ladder.differences]
         doubts.append(f"the planned run differs from the small runs in {', '.join(dict.fromkeys(names))}")
     if min(rung.seeds for rung in rungs) < TESTED_SEEDS:
-        doubts.append(f"some model size ran with one seed, and the forecast was validated with {TESTED_SEEDS}")
+        doubts.append("small runs with one seed are weak evidence, since another seed can move a limit twofold")
     if failed := [rung for rung in rungs if rung.edge is None]:
         doubts.append(f"on {counted(len(failed), 'model size')} no learning rate learned on every seed")
     if law and law.holdout_ratio is None:

@@ -119,7 +119,7 @@ def describe_in_sweep(
         failures = [trial for trial in failures if trial not in helped]
     if failures:
         more = f"; and {len(failures) - SHOWN} more" if len(failures) > SHOWN else ""
-        lines.append(f"In this sweep, these did not cure it: {'; '.join(map(str, failures[:SHOWN]))}{more}.")
+        lines.append(f"In this sweep, it also failed with: {'; '.join(map(str, failures[:SHOWN]))}{more}.")
 
     if cures := _nearest_cures(trials):
         lines.append(f"Try what worked in this sweep: {'; '.join(map(str, cures[:SHOWN]))}.")

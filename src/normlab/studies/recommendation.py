@@ -170,17 +170,18 @@ def _how_sure(ranking: Ranking) -> tuple[Trust, str]:
     seeds = len(leader.best_runs)
     if not ranking.differences:
         return "unsure", f"Nothing was compared with it. It trained on {seeds} of {counted(seeds, 'seed')}."
+    every_seed = "both seeds" if seeds == 2 else f"all {seeds} seeds"
     reliable = {arm: gap for arm, gap in ranking.differences.items() if arm.has_learned}
     if seeds < 2 or any(gap.seeds < 2 for gap in reliable.values()):
         return "unsure", "Not sure: one shared seed cannot tell a lead from luck. Run three seeds."
     if tied := [ranking.names[arm] for arm, gap in reliable.items() if not gap.is_clear]:
-        text = f"Not sure: it trained on all {seeds} seeds, but is indistinguishable from {listed(tied)}. Add seeds."
+        text = f"Not sure: it trained on {every_seed}, but is indistinguishable from {listed(tied)}. Add seeds."
         return "unsure", text
     if leader.loss >= (leader.example.bigram_loss or math.inf):
         return "unsure", "Not sure: it does no better than a table of counts of token pairs. Train for longer."
     unproven = [ranking.names[arm] for arm, gap in ranking.differences.items() if not gap.is_clear]
     is_sure = not unproven and all(len(arm.runs) > 1 for arm in ranking.arms)
-    text = f"{'Sure' if is_sure else 'Fairly sure'} at this size and length. It trained on all {seeds} seeds"
+    text = f"{'Sure' if is_sure else 'Fairly sure'} at this size and length. It trained on {every_seed}"
     if reliable:
         rival, gap = next(iter(reliable.items()))
         text += f", and leads {ranking.names[rival]}, the next best, by {interval(gap)}."
@@ -207,11 +208,9 @@ def _what_failed(findings: Findings, ranking: Ranking) -> str:
     told = {run for arm in names if not arm.has_learned for runs in arm.runs.values() for run in runs.values()}
     others = [run for run in findings.every_run if run.outcome in ("stalled", "diverged") and run not in told]
     if others:
-        counts = [f"{len(group)} of {_placement(group[0])}" for group in grouped(others, _placement)]
+        counts = [f"{counted(len(group), 'run')} of {_placement(group[0])}" for group in grouped(others, _placement)]
         kinds = " or ".join(sorted({run.outcome for run in others}))
-        sentences.append(
-            f"With other learning rates or settings, {counted(len(others), 'run')} {kinds}: {listed(counts)}."
-        )
+        sentences.append(f"With other learning rates or settings, {listed(counts)} {kinds}.")
     failed = [
         run for run in findings.every_run if run.outcome in ("stalled", "diverged") and run.summary.get("post_mortem")
     ]

@@ -68,6 +68,7 @@ It continues text. normlab has not tuned it to follow instructions, or tested it
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+FOLDER = "."  # where this card lies
 tokenizer = AutoTokenizer.from_pretrained(FOLDER{trust})
 model = AutoModelForCausalLM.from_pretrained(FOLDER{trust})
 print(tokenizer.decode(model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=8)[0]))
