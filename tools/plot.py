@@ -5,7 +5,8 @@
     normlab plot runs/study --y val_loss --x lr --out loss.pdf
     normlab plot runs/sizes --y max_usable_lr --x params --out limit.pdf
 
-A line is one configuration at its best learning rate, and its band spans the seeds. A cross marks runs that failed.
+A line is one configuration, at its best learning rate unless --x is lr. Its band spans the seeds, and a cross marks
+runs that failed.
 """
 
 import sys

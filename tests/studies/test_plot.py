@@ -1,6 +1,7 @@
 """`normlab plot`, `normlab.open_runs` and the tables for a paper, on runs whose numbers are known."""
 
 import csv
+import re
 import shutil
 import subprocess
 from xml.etree import ElementTree
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown import markdown
+from scipy import stats
 
 import normlab
 from normlab.cli import main
@@ -180,3 +182,11 @@ def test_the_latex_tables_compile_without_a_package(awkward, grid, tmp_path):
     (tmp_path / "paper.tex").write_text(r"\documentclass{article}\begin{document}\input{report-tables}\end{document}")
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_a_gaps_interval_is_the_t_interval_at_the_level_that_it_names(tmp_path, capsys):
+    losses = {("pre", 0, 0.001): [2.0, 2.1, 2.2], ("pre", 0, 0.01): [2.01, 2.11, 2.2]}
+    losses |= {("post", 0, 0.001): [2.5, 2.7, 2.6], ("post", 0, 0.01): [3.5, 3.5, 3.5]}
+    assert main(["compare", str(write_grid(tmp_path / "runs", losses)), f"--out={tmp_path}", "--format=markdown"]) == 0
+    margin, level = map(float, re.search(r"0\.500 ± ([\d.]+) \(([\d.]+)%\)", capsys.readouterr().out).groups())
+    assert level > 96 and margin == pytest.approx(stats.t.ppf(0.5 + level / 200, 2) * 0.1 / 3**0.5, abs=1e-3)

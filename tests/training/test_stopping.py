@@ -1,5 +1,6 @@
 """Signals, the wall clock, and jobs that are killed."""
 
+import glob
 import os
 import random
 import signal
@@ -94,7 +95,8 @@ def test_sigkills_at_random_moments_lose_nothing(runs):
         ranks = start_ranks(["train", *runs.arguments(*settings)], 2)
         wait_until(lambda saved=saved: max(run.checkpoint_steps(), default=0) > saved)
         if kill % 2:
-            wait_until(lambda: any(checkpoints.glob(".unfinished*/*.sha256")))
+            # Path.glob would raise if the draft is renamed under it.
+            wait_until(lambda: glob.glob(".unfinished*/*.sha256", root_dir=checkpoints))  # noqa: PTH207
         else:
             time.sleep(rng.uniform(0, 0.15))
         for rank in rng.sample(ranks, 2):

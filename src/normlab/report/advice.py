@@ -16,7 +16,7 @@ from normlab.studies.ladder import Rung, variants_of
 from normlab.studies.recommendation import Candidate
 from normlab.studies.results import WARMUP, full_name
 from normlab.training.costs import block_params
-from normlab.util.console import Table, number, wrapped
+from normlab.util.console import Table, counted, number, wrapped
 from normlab.util.files import Settings, write_json
 from normlab.util.plotting import as_svg
 
@@ -76,9 +76,8 @@ class AdvicePage:
             commands["To be surer first"] = self._command_with_more_budget()
         details = {"Why": self._why(), "Alternatives": self._alternatives()}
         details = {heading: text for heading, text in details.items() if text}
-        return Answer(
-            self.subject, recommendation.headline, recommendation.trust, self._trust_text(), commands, details
-        )
+        headline, trust = recommendation.headline, recommendation.trust
+        return Answer(self.subject, headline, trust, self._trust_text(), commands, details, claim="that it will train")
 
     def _trust_text(self) -> str:
         advice, recommendation = self.advice, self.recommendation
@@ -94,7 +93,7 @@ class AdvicePage:
         budget = advice.budget.spell(advice.settling_s)
         if not advice.is_worth_settling:
             planned = advice.budget.spell(advice.planned_s)
-            return f"{text} The planned run costs about {planned}, less than more small runs would, so just try it."
+            return f"{text} More small runs are not worth it: the planned run itself takes only about {planned}."
         effect = "would settle it" if recommendation.is_guess else "would leave fewer doubts"
         return f"{text} The same command with --budget {budget} {effect}."
 
@@ -142,9 +141,8 @@ class AdvicePage:
     @property
     def cost(self) -> str:
         advice = self.advice
-        return (
-            f"{advice.runs} runs took {advice.budget.spell(advice.spent_s)} of {advice.budget}, on {advice.hardware}."
-        )
+        spent = advice.budget.spell(advice.spent_s)
+        return f"{counted(advice.runs, 'run')} took {spent} of a budget of {advice.budget}, on {advice.hardware}."
 
     def candidates_table(self) -> Table | None:
         def row(candidate: Candidate) -> list[str]:

@@ -28,10 +28,11 @@ class Answer:
     commands: dict[str, str]  # these three by their headings
     details: dict[str, str]
     links: dict[str, str] = field(default_factory=dict)
+    claim: str = ""  # what the trust is in, where that is less than the headline
 
     @property
     def trust_label(self) -> str:
-        return TRUST_LABELS[self.trust]
+        return f"{TRUST_LABELS[self.trust]} {'' if self.trust in ('guess', 'none') else self.claim}".strip()
 
 
 def render(template: str, **values: Any) -> str:

@@ -29,8 +29,8 @@ OUTCOME_COLOURS = {
 
 # A measure that is not here is labelled by its name.
 _LABELS = {
-    "loss": "training loss",
-    "val_loss": "validation loss",
+    "loss": "training loss, nats",
+    "val_loss": "validation loss, nats",
     "lr": "learning rate",
     "grad_norm": "gradient norm",
     "residual_max": "largest activation",

@@ -265,7 +265,7 @@ class MeasureReader:
     def label(self) -> str:
         label = LIMITS.get(self.key) or measure_label(self.key.removeprefix(LAYER_PREFIX))
         is_of_all = self.is_by_layer and "layer" not in (self.request.x, self.request.by)
-        return f"{label}, largest of any block" if is_of_all else label
+        return f"{label}, max over blocks" if is_of_all else label
 
     @property
     def title(self) -> str:

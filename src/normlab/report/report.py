@@ -155,7 +155,7 @@ def _as_text(
         parts.append(f"{tables.runs_table(runs).as_text()}\n{tables.RUNS_FOOTNOTE}")
     if failures:
         run = min(failures, key=lambda run: run.has_learned)
-        heading = f"Post-mortem 1 of {len(failures)}, {run.name} ({run.outcome}):"
+        heading = f"Post-mortem 1 of {len(failures)} in the report, {run.name} ({run.outcome}):"
         parts.append(f"{heading}\n{_post_mortem_text(run, failures[run])}")
     return "\n\n".join([*parts, f"Report: {out / 'report.html'}"])
 

@@ -88,7 +88,9 @@ def _gap_to_leader(arm: Arm, comparison: Comparison) -> str:
     if not arm.has_learned:
         return "-"
     gap = comparison.differences[arm]
-    return f"{gap.mean:.3f} ± {gap.high - gap.mean:.3f}" if gap.seeds > 1 else f"{gap.mean:.3f}"
+    if gap.seeds < 2:
+        return f"{gap.mean:.3f}"
+    return f"{gap.mean:.3f} ± {gap.high - gap.mean:.3f} ({100 * gap.confidence:.3g}%)"
 
 
 def tasks_table(findings: Findings) -> Table | None:
@@ -117,7 +119,7 @@ def tables_as(findings: Findings, form: Literal["markdown", "latex"]) -> str:
     titled = [(title_of(each), arms_table(each, findings, is_brief=True)) for each in findings.comparisons]
     if tasks := tasks_table(findings):
         titled.append(("Benchmark tasks", tasks))
-    note = "± is the half-width of a 96% t interval of the gap, paired by seed. ≥ marks the end of the grid."
+    note = "± gives a t interval of the gap, paired by seed, at the level in brackets. ≥ marks the end of the grid."
     if form == "markdown":
         return "\n".join([*(f"{markdown_text(title)}:\n\n{table.as_markdown()}\n" for title, table in titled), note])
     tables = [f"% {latex_text(title)}\n{table.as_latex()}\n" for title, table in titled]
