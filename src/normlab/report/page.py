@@ -13,7 +13,6 @@ from plotly.offline import get_plotlyjs
 
 from normlab.report import charts, tables
 from normlab.report.answer import Answer, render, web_file
-from normlab.runs.folder import RunFolder
 from normlab.runs.history import KEPT_MEASURES, History
 from normlab.runs.thinning import FIRST_LOOKS, notable_rows, step_edges, value_range
 from normlab.studies.comparisons import grouped, spelled
@@ -40,12 +39,8 @@ def render_page(findings: Findings, top: Answer, post_mortems: dict[RunResult, l
     looks = _looks(findings)
     in_full = [runs[choice["run"]] for choice in choices[:RUNS_IN_FULL]]
     run_data = [_run_data(run, findings, looks[run], post_mortems.get(run, []), run in in_full) for run in runs]
-    measures = {
-        name: charts.measure_label(name) for name in KEPT_MEASURES if any(name in each["layers"] for each in run_data)
-    }
-    measures |= {
-        name: charts.measure_label(name) for name in sorted({name for each in run_data for name in each["layers"]})
-    }
+    present = {name for each in run_data for name in each["layers"]}
+    measures = {name: charts.measure_label(name) for name in (*KEPT_MEASURES, *sorted(present)) if name in present}
     library = get_plotlyjs()
     scripts = list(map(web_file, SCRIPTS))
     return render(
@@ -122,7 +117,7 @@ def _run_data(run: RunResult, findings: Findings, look: dict, post_mortem: list[
     steps, losses = charts.thinned_losses(run, _clamped(LOSS_BUDGET // count, LOSS_POINTS))
     history = run.history
     if is_in_full and run.has_folder:
-        history = History(None, RunFolder(run.path).metrics(), keeps_every_measure=True)
+        history = History(None, run.metrics(), keeps_every_measure=True)
     layers = {
         name: _layer_data(history, name, LAYER_BUDGET // count // len(KEPT_MEASURES)) for name in history.measures
     }

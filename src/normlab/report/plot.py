@@ -214,12 +214,12 @@ def _new_lines(groups: list[Group], names_rate: bool) -> list[ChartLine]:
     return lines
 
 
-def _has_failed(run: RunResult) -> bool:
-    return run.outcome in ("stalled", "diverged")
+def _failures(runs: Iterable[RunResult]) -> int:
+    return sum(run.has_failed for run in runs)
 
 
 def _name_failures(line: ChartLine, runs: list[RunResult]) -> None:
-    if failed := list(filter(_has_failed, runs)):
+    if failed := [run for run in runs if run.has_failed]:
         count = f" in {len(failed)} of {len(runs)}" if len(runs) > 1 else ""
         line.name += f" ({' or '.join(sorted({run.outcome for run in failed}))}{count})"
 
@@ -241,8 +241,8 @@ class MeasureReader:
     def _key_for(self, runs: list[RunResult]) -> str:
         name, x = self.request.y, self.request.x
         keys = dict.fromkeys(["val_loss"] if x in ("lr", "params") else [])
-        for run in filter(lambda run: run.has_folder, runs):
-            for row in RunFolder(run.path).metrics():
+        for run in runs:
+            for row in run.metrics():
                 keys |= dict.fromkeys(key for key, value in row.items() if _is_a_measure(key, value))
         wants_layers = x == "layer" or self.request.by == "layer"
         known = {key.removeprefix(LAYER_PREFIX): key for key in keys if key.startswith(LAYER_PREFIX)}
@@ -258,8 +258,7 @@ class MeasureReader:
         raise InputError(f"These runs have no measure {name[:80]!r} to draw with --x {x}. They have: {listed}.")
 
     def _read(self, run: RunResult) -> Series:
-        rows = RunFolder(run.path).metrics() if run.has_folder and not run.damage else ()
-        return {row.step: np.array(row[self.key], float) for row in rows if self.key in row}
+        return {row.step: np.array(row[self.key], float) for row in run.metrics() if self.key in row}
 
     @property
     def label(self) -> str:
@@ -322,7 +321,7 @@ def _fill_steps(line: ChartLine, runs: list[RunResult], reader: MeasureReader, p
     ends = [
         max((step for step, value in values.items() if math.isfinite(value)), default=0)
         for run, values in zip(runs, by_run, strict=True)
-        if _has_failed(run)
+        if run.has_failed
     ]
     lasts = [max(values, default=0) for values in by_run]
     for step in sorted(set().union(*by_run)):
@@ -337,7 +336,7 @@ def _over_layers(groups: list[Group], reader: MeasureReader) -> list[ChartLine]:
     for line, group in zip(lines, groups, strict=True):
         by_run = [values for run in group.best_runs if (values := reader.at_step(run)).size]
         for block, by_seed in enumerate(zip(*by_run, strict=True)):
-            line.add(block, by_seed, sum(map(_has_failed, group.best_runs)))
+            line.add(block, by_seed, _failures(group.best_runs))
         if not line.x:
             log.warning(f"{line.name} is left out: it has no finite {reader.request.y} at that step.")
         _name_failures(line, group.best_runs)
@@ -348,7 +347,7 @@ def _over_rates(groups: list[Group], reader: MeasureReader) -> list[ChartLine]:
     lines = _new_lines(groups, names_rate=False)
     for line, group in zip(lines, groups, strict=True):
         for rate, runs in sorted(group.arm.runs.items()):
-            line.add(rate, list(map(reader.final, runs.values())), sum(map(_has_failed, runs.values())))
+            line.add(rate, list(map(reader.final, runs.values())), _failures(runs.values()))
     return lines
 
 
@@ -369,7 +368,7 @@ def _over_sizes(groups: list[Group], reader: MeasureReader) -> list[ChartLine]:
         for arm in sorted((group.arm for group in family), key=lambda arm: arm.size):
             params = block_params(arm.example.config.model)
             if reader.key not in LIMITS:
-                line.add(params, list(map(reader.final, arm.best_runs)), sum(map(_has_failed, arm.best_runs)))
+                line.add(params, list(map(reader.final, arm.best_runs)), _failures(arm.best_runs))
             elif len(arm.runs) == 1:
                 log.warning(f"{line.name} at {params:,} parameters is left out: it has only one learning rate.")
             elif not arm.has_learned:  # it has no limit, so its mark stands apart, at the lowest learning rate tried

@@ -204,7 +204,7 @@ def find_hardware(
         raise InputError("This machine has no GPU. Give GPU-hours with --slurm or --dry-run, or a time without --gpu.")
     lanes = max(min(usable_cores() // ranks, jobs or usable_cores()), 1)
     return Hardware(
-        f"{counted(lanes * ranks, 'CPU core')}", CPU_CORE, vocab_size, ranks, lanes, charge=1, deadline_s=deadline_s
+        counted(lanes * ranks, "CPU core"), CPU_CORE, vocab_size, ranks, lanes, charge=1, deadline_s=deadline_s
     )
 
 

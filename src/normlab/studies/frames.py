@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from normlab.runs.folder import RunFolder
 from normlab.runs.records import layer_rows
 from normlab.studies.comparisons import settings_of, spelled
 from normlab.studies.findings import conclude
@@ -44,12 +43,14 @@ class Runs:
     def metrics(self) -> pd.DataFrame:
         """A row per run and step."""
         return self._frame(
-            lambda run: ({key: each for key, each in row.items() if not isinstance(each, list)} for row in _rows(run))
+            lambda run: (
+                {key: each for key, each in row.items() if not isinstance(each, list)} for row in run.metrics()
+            )
         )
 
     def layer_metrics(self) -> pd.DataFrame:
         """A row per run, monitored step and block."""
-        return self._frame(lambda run: layer_rows(_rows(run)))
+        return self._frame(lambda run: layer_rows(run.metrics()))
 
     def _frame(self, rows_of: Callable[[RunResult], Iterable[Json]]) -> pd.DataFrame:
         rows = []
@@ -59,7 +60,3 @@ class Runs:
             settings = {key: spelled(each) if isinstance(each, list | dict) else each for key, each in settings.items()}
             rows += [{"run": run.name, **settings, **row} for row in rows_of(run)]
         return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["run", *self._keys])
-
-
-def _rows(run: RunResult) -> Iterable[Json]:
-    return RunFolder(run.path).metrics() if run.has_folder and not run.damage else ()

@@ -119,13 +119,12 @@ def recommend(findings: Findings) -> Recommendation:
     }
     config = leader.example.config
     what = _spelled(ranking.names[leader], config)
-    headline = (
-        f"Use {what}."
-        if trust != "unsure"
-        else f"Best so far: {what}."
-        if ranking.differences
-        else f"It trains: {what}."
-    )
+    if trust != "unsure":
+        headline = f"Use {what}."
+    elif ranking.differences:
+        headline = f"Best so far: {what}."
+    else:
+        headline = f"It trains: {what}."
     return Recommendation(config, leader.settings, headline, details, trust)
 
 
@@ -139,7 +138,7 @@ def _without_arms(findings: Findings) -> Recommendation:
     if not findings.external:
         return Recommendation(None, None, "No recommendation: no run has finished.")
     headline = "No recommendation: the finished runs are other trainers', whose settings are unknown."
-    failed = [f"{run.name} ({run.outcome})" for run in findings.external if run.outcome in ("stalled", "diverged")]
+    failed = [f"{run.name} ({run.outcome})" for run in findings.external if run.has_failed]
     return Recommendation(None, None, headline, {"What failed": f"{listed(failed)}." if failed else "Nothing."})
 
 
@@ -206,14 +205,12 @@ def _what_failed(findings: Findings, ranking: Ranking) -> str:
         sentences = [*sentences[:MOST_FAILURE_SENTENCES], "The tables show more that failed at every learning rate."]
 
     told = {run for arm in names if not arm.has_learned for runs in arm.runs.values() for run in runs.values()}
-    others = [run for run in findings.every_run if run.outcome in ("stalled", "diverged") and run not in told]
+    others = [run for run in findings.every_run if run.has_failed and run not in told]
     if others:
         counts = [f"{counted(len(group), 'run')} of {_placement(group[0])}" for group in grouped(others, _placement)]
         kinds = " or ".join(sorted({run.outcome for run in others}))
         sentences.append(f"With other learning rates or settings, {listed(counts)} {kinds}.")
-    failed = [
-        run for run in findings.every_run if run.outcome in ("stalled", "diverged") and run.summary.get("post_mortem")
-    ]
+    failed = [run for run in findings.every_run if run.has_failed and run.summary.get("post_mortem")]
     if failed:
         sentences.append(_where_it_failed(next((run for run in failed if run in told), failed[0])))
     if crashes := sum(run.outcome == "crashed" for run in findings.every_run):

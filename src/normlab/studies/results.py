@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from normlab.diagnostics.post_mortem import rejudged
 from normlab.runs.curve import Branch
 from normlab.runs.folder import EXTERNAL, RunFolder
 from normlab.runs.history import History, read_history
-from normlab.runs.records import NO_VERDICT, recoveries_of
+from normlab.runs.records import NO_VERDICT, MetricsRow, recoveries_of
 from normlab.runs.study_folder import SWEEP_FILE, SWEEP_VERSION, find_run_folders
 from normlab.studies.identity import is_built_in, placement_definition, resolved_settings
 from normlab.util.console import counted
@@ -127,6 +127,14 @@ class RunResult:
     @property
     def bigram_loss(self) -> float | None:
         return self.summary.get("bigram_loss")
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome in ("stalled", "diverged")
+
+    def metrics(self) -> Iterable[MetricsRow]:
+        """Every row, read from its folder. A row of a table has none, and neither has a damaged run."""
+        return RunFolder(self.path).metrics() if self.has_folder and not self.damage else ()
 
     @property
     def tokens(self) -> int:
