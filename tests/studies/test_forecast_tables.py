@@ -311,3 +311,24 @@ def test_two_proxies_forecast_the_model_that_they_stand_for(table):
     assert pre["safety"] == "untested" and not result["recommendation"]["is_guess"]
     other = forecast(write_table(table, proxies), d_model=448)["placements"]["pre"]
     assert other["kind"] == "declined" and "proxy_width" in other["reason"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({}, []),
+        ({"model.n_head": 14}, ["the largest proxy's head size is 8, and the planned run's 56"]),
+        ({"model.d_ff": 112}, ["the largest proxy's MLP ratio is 1, and the planned run's 4"]),
+    ],
+)
+def test_a_proxy_of_other_proportions_is_doubted(table, columns, expected):
+    wide = list(rows([(12, 224)], per_param=[1e8 / params(12, 224)]))
+    proxies = [row | {"d_model": width, "model.proxy_width": 224} | columns for width in (56, 112) for row in wide]
+    doubts = forecast(write_table(table, proxies))["placements"]["pre"]["doubts"]
+    assert [doubt for doubt in doubts if "largest proxy" in doubt] == expected
+
+
+def test_a_sweeps_table_without_a_count_of_heads_has_the_default_count(table):
+    write_table(table, rows([(4, 128)], per_param=[10], seeds=[0], run_key="abc"))
+    (rung,) = rungs_of_tables([table], load_config("gpt_124m"), [])
+    assert rung.config.model.n_head == 4

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.schema import RunConfig
 from normlab.studies.comparisons import grouped
 from normlab.studies.ladder import (
@@ -32,6 +33,7 @@ MAX_SPANS = 2.0  # in the log, a target may lie this many of the ladder's own sp
 MAX_INTERVAL = 100.0  # high over low
 FEWER_TOKENS = 3.0  # for each parameter: a ladder with this many times fewer than its target is in another regime
 OTHER_BATCH = 2.0  # a target's batch may lie this far outside the ladder's
+SAME_PROPORTION = 0.1  # a narrow model's MLP cannot have a wide one's ratio exactly
 
 _REACH_NAMES = {"params": "parameters", "n_layer": "depth", "d_model": "width", "tokens": "tokens", "steps": "steps"}
 
@@ -218,6 +220,7 @@ def doubts_about(ladder: Ladder, law: Prediction | None) -> list[str]:
             "the small runs are proxies, narrow models scaled to act as the wide one, "
             "and no forecast from proxies has yet been checked against a run at full size"
         )
+        doubts += _unlike_the_target(rungs[-1].config.model, target.model)
     reach = asdict(reach_of(ladder))
     beyond = [key for key, limit in TESTED_REACH.items() if reach[key] > 1.01 * limit]
     if ladder.has_proxies:
@@ -243,3 +246,21 @@ def doubts_about(ladder: Ladder, law: Prediction | None) -> list[str]:
     if law and law.holdout_ratio is None:
         doubts.append("there are too few model sizes to check the forecast on the largest")
     return doubts
+
+
+def _unlike_the_target(proxy: ModelConfig, target: ModelConfig) -> list[str]:
+    """A proxy's scaling makes up for its width alone."""
+    theirs, ours = _proportions(proxy), _proportions(target)
+    return [
+        f"the largest proxy's {name} is {theirs[name]:.3g}, and the planned run's {ours[name]:.3g}"
+        for name in ours
+        if not math.isclose(theirs[name], ours[name], rel_tol=SAME_PROPORTION)
+    ]
+
+
+def _proportions(model: ModelConfig) -> dict[str, float]:
+    return {
+        "head size": model.head_size,
+        "number of query heads for each key head": model.n_head / model.kv_heads,
+        "MLP ratio": model.mlp_width / model.d_model,
+    }

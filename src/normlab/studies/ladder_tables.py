@@ -165,7 +165,7 @@ def _config(row: Row, target: RunConfig, changes: Settings, tokens: int) -> RunC
         model = RunConfig().model.model_copy(update={"custom_placements": target.model.custom_placements})
         base = RunConfig(data=target.data, plugins=target.plugins, model=model)
     try:
-        if max(changes["model.n_layer"], changes["model.d_model"]) <= 2**20:
+        if not row.has(KEY_COLUMN) and max(changes["model.n_layer"], changes["model.d_model"]) <= 2**20:
             shape = shape_settings(base.model, changes["model.n_layer"], changes["model.d_model"])
             changes = {f"model.{key}": value for key, value in shape.items()} | changes
         unset: Settings = {
