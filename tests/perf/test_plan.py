@@ -65,6 +65,12 @@ def test_a_studys_hours_are_those_of_its_runs(capsys):
     assert small["traffic_gpu_hours"] == pytest.approx(8 * 1000 * (4 + 2) * small["params"] * 7 / 8 / 100e9 / 3600)
 
 
+def test_two_sizes_of_one_shape_keep_their_names(capsys):
+    ladder = "ladder={a: {model.proxy_width: 256}, b: {model.proxy_width: 512}}"
+    study = plan(capsys, "--config=designs", ladder, "--gpu=h100")
+    assert {size["name"] for size in study["sizes"]} == {"a", "b"}
+
+
 def test_what_cannot_fit_is_said(capsys):
     assert plan(capsys, "--config=gpt_7b", "--gpus=1", "--gpu=A100")["fit"] is None
 

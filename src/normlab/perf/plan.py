@@ -64,9 +64,10 @@ def plan_study(study: Study, gpu: str | None, gpus: int | None, mfu: float, link
     """`gpus` is a run's. Placements cost about the same, so one plan serves all the runs of a size."""
     from normlab.perf.estimates import PlannedRuns, StudyPlan
 
-    by_size: dict[str, list[Cell]] = {}
+    by_size: dict[tuple, list[Cell]] = {}
     for cell in study.cells:
-        by_size.setdefault(cell.config.model_dump_json(include=_SIZE_KEYS), []).append(cell)
+        size = cell.settings.get("rung"), cell.config.model_dump_json(include=_SIZE_KEYS)
+        by_size.setdefault(size, []).append(cell)
     if gpu or study.ranks > 1:
         gpus = gpus or study.ranks
     sizes = []
