@@ -14,6 +14,9 @@ from scipy import stats
 
 import normlab
 from normlab.cli import main
+from normlab.report.plot import PlotRequest, chart_of
+from normlab.studies.findings import conclude
+from normlab.studies.results import find_runs
 from normlab.util.console import Table
 from normlab.util.plotting import PLACEMENT_COLOURS
 from tests.studies.simulated import INITIAL, write_grid, write_run
@@ -62,6 +65,13 @@ def test_by_layer_each_placement_is_at_its_best_learning_rate_and_in_its_colour(
     assert lines["Pre-LN, lr=0.01"] == [(0, 1, 1, 1, 0), (1, 2, 2, 2, 0), (2, 2.1, 2.0, 2.2, 0)]
     assert lines["Post-LN, lr=0.001"][2] == (2, 3.1, 3.0, 3.2, 0)
     assert all(PLACEMENT_COLOURS[name].lower() in (tmp_path / "a.svg").read_text() for name in ("pre", "post"))
+
+
+def test_a_setting_has_the_same_dashes_in_every_placement(tmp_path):
+    write_grid(tmp_path, {(name, warmup, 0.01): [2.0] for name in ("pre", "post", "peri") for warmup in (0, 5)})
+    lines = chart_of(conclude(find_runs([tmp_path])), PlotRequest("val_loss", "lr")).lines
+    pairs = {(line.name.partition(", ")[2], str(line.look["linestyle"])) for line in lines}
+    assert len(lines) == 6 and len(pairs) == len({dashes for _, dashes in pairs}) == 2
 
 
 def test_over_steps_a_line_is_the_mean_of_its_seeds_and_a_failure_is_named(grid, tmp_path):

@@ -197,10 +197,11 @@ def _size(group: Group) -> tuple[int, ...]:
 
 
 def _new_lines(groups: list[Group], names_rate: bool) -> list[ChartLine]:
-    """Empty, each named by the settings that tell it from the others, and in its placement's colour."""
+    """Empty, each named by the settings that tell it from the others. Colour is its placement, and dashes the rest."""
     shared = [key for key in groups[0].settings if len({spelled(group.settings.get(key)) for group in groups}) == 1]
     lines = []
     placements: list[str] = []
+    variants = list(dict.fromkeys(label_of(group.settings, [_PLACEMENT]) for group in groups if not group.name))
     for number, group in enumerate(groups):
         if group.name:
             lines.append(ChartLine(group.name, style(number)))
@@ -209,7 +210,10 @@ def _new_lines(groups: list[Group], names_rate: bool) -> list[ChartLine]:
         name = label_of(group.settings | {_PLACEMENT: full_name(model)}, set(shared) - {_PLACEMENT})
         if names_rate and len(group.arm.runs) > 1:
             name += f", lr={group.arm.best_rate:g}"
-        lines.append(ChartLine(name, placement_style(short_name(model), placements.count(short_name(model)))))
+        look = placement_style(short_name(model), placements.count(short_name(model)))
+        if len(variants) > 1:
+            look["linestyle"] = style(variants.index(label_of(group.settings, [_PLACEMENT])))["linestyle"]
+        lines.append(ChartLine(name, look))
         placements.append(short_name(model))
     return lines
 
