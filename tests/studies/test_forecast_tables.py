@@ -332,3 +332,12 @@ def test_a_sweeps_table_without_a_count_of_heads_has_the_default_count(table):
     write_table(table, rows([(4, 128)], per_param=[10], seeds=[0], run_key="abc"))
     (rung,) = rungs_of_tables([table], load_config("gpt_124m"), [])
     assert rung.config.model.n_head == 4
+
+
+def test_a_sweeps_table_without_its_verdicts_is_judged_by_its_losses(table):
+    def rung_of(**columns):
+        write_table(table, rows([(4, 128)], per_param=[10], seeds=[0], **columns))
+        return rungs_of_tables([table], load_config("gpt_124m"), [])[0]
+
+    assert rung_of(run_key="abc").edge == pytest.approx(edge(n_layer=4, d_model=128, tokens=10 * params(4, 128)), 0.05)
+    assert rung_of(run_key="abc", verdict="no verdict").edge is None

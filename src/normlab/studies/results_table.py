@@ -103,7 +103,8 @@ def result_of_row(row: Row, config: RunConfig, assumed_unigram_loss: float = mat
         verdict = "diverged"
     elif verdict not in get_args(VerdictName):
         has_learned = loss < (1 - EARLY_SHARE) * summary["unigram_loss"]
-        verdict = None if row.has(KEY_COLUMN) else "stable" if has_learned else "stalled"
+        was_too_short = row.has(KEY_COLUMN) and row.has("verdict")  # a sweep says so in other words than a verdict's
+        verdict = None if was_too_short else "stable" if has_learned else "stalled"
     summary |= {"status": "finished", "steps": config.train.steps, "verdict": verdict, "val_loss": loss}
     summary["initial_loss"] = summary["unigram_loss"] if math.isnan(loss) else loss
     summary["precision"] = row.cells.get("precision") or None
