@@ -11,7 +11,7 @@ from normlab.cli import main
 from normlab.configs.loading import load_config
 from normlab.runs.folder import RunFolder
 from normlab.runs.study_folder import SWEEP_VERSION, sweep_output
-from normlab.studies.findings import conclude
+from normlab.studies.findings import conclude, title_of
 from normlab.studies.post_mortems import post_mortems
 from normlab.studies.recommendation import recommend
 from normlab.studies.results import find_runs
@@ -102,6 +102,17 @@ def test_the_best_config_is_of_the_largest_size_and_the_terminal_opens_with_it(t
     assert (best.placement, best.n_layer, report["best_run"]) == ("peri", 8, "runs/peri-8")
     assert report["recommendation"]["settings"] == {"model.placement": "peri", "model.n_layer": 8}
     assert capsys.readouterr().out.startswith("Best so far: Peri-LN")
+
+
+def test_proxies_of_two_widths_are_two_sizes_and_each_is_named(tmp_path):
+    losses = {("post", 256): 2.0, ("pre", 256): 2.1, ("post", 4096): 2.4, ("pre", 4096): 2.3}
+    for (placement, width), loss in losses.items():
+        write_run(tmp_path / f"{placement}-{width}", loss, {"model.placement": placement, "model.proxy_width": width})
+    findings = findings_of(tmp_path)
+    assert recommend(findings).settings == {"model.placement": "pre", "model.proxy_width": 4096}
+    assert "as a proxy of 4,096" in text_of(findings)
+    titles = sorted(map(title_of, findings.comparisons))
+    assert [re.search(r"as a proxy of (\S+),", title)[1] for title in titles] == ["256", "4,096"]
 
 
 @pytest.mark.parametrize(("bigram_loss", "is_warned"), [(2.9, True), (3.1, False), (None, False)])

@@ -14,7 +14,7 @@ from normlab.studies.advise import FORMAT_VERSION, PAGE_FILE, RUNGS_FILE, Advice
 from normlab.studies.comparisons import label_of
 from normlab.studies.ladder import Rung, variants_of
 from normlab.studies.recommendation import Candidate
-from normlab.studies.results import WARMUP, full_name
+from normlab.studies.results import WARMUP, full_name, shape_name
 from normlab.training.costs import block_params
 from normlab.util.console import Table, counted, number, wrapped
 from normlab.util.files import Settings, write_json
@@ -63,7 +63,7 @@ class AdvicePage:
         config = self.advice.config
         model = config.model
         return (
-            f"Advice for a planned run of {model.n_layer} blocks of width {model.d_model} "
+            f"Advice for a planned run of {shape_name(model)} "
             f"({block_params(model):,} parameters in the blocks) on {config.tokens:,} tokens, "
             f"with {model.init_scheme} init, {model.norm} and {config.optim.name}."
         )
@@ -167,7 +167,7 @@ class AdvicePage:
         def row(rung: Rung, variant: Settings) -> list[str]:
             edge = number(rung.edge, ".2g")
             return [
-                "{} blocks of width {}".format(*rung.shape),
+                shape_name(rung.config.model),
                 f"{rung.tokens:,}",
                 label_of({"model.placement": full_name(rung.config.model)} | variant),
                 str(rung.warmup),

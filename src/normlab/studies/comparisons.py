@@ -125,7 +125,7 @@ class Arm:
         """For sorting: the blocks, and then the tokens. A placement's own few parameters do not count."""
         model = self.example.config.model
         budget = comparison_basis(self.example)["budget"]
-        return model.n_layer * model.d_model**2, model.n_layer, model.d_ff or 0, budget
+        return model.n_layer * model.d_model**2, model.n_layer, model.d_ff or 0, model.proxy_width or 0, budget
 
     @property
     def conditions(self) -> str:
@@ -323,7 +323,8 @@ def form_arms(runs: list[RunResult], keys: list[str]) -> tuple[list[Arm], list[R
 def form_comparisons(arms: list[Arm]) -> list[Comparison]:
     def terms(arm: Arm) -> Hashable:
         model = arm.example.config.model
-        return arm.warmup, model.n_layer, model.d_model, model.d_ff, *comparison_basis(arm.example).values()
+        shape = model.n_layer, model.d_model, model.d_ff, model.proxy_width
+        return arm.warmup, shape, *comparison_basis(arm.example).values()
 
     return [Comparison(group) for group in grouped(sorted(arms, key=lambda arm: arm.warmup), terms)]
 

@@ -25,6 +25,7 @@ from normlab.studies.results import (
     RunResult,
     RunSet,
     renaming_notes,
+    shape_name,
     with_common_spellings,
     with_distinct_placements,
 )
@@ -32,7 +33,7 @@ from normlab.studies.statistics import Difference
 from normlab.util.console import counted, listed
 
 CONDITION_KEYS = ("model.init", "model.norm")
-_SIZE_KEYS = (WARMUP, "model.n_layer", "model.d_model")
+_SIZE_KEYS = (WARMUP, "model.n_layer", "model.d_model", "model.proxy_width")
 
 
 @dataclass
@@ -87,7 +88,7 @@ def title_of(comparison: Comparison) -> str:
     shared = {key: leader.settings[key] for key in comparison.shared_keys}
     parts = [
         f"With {counted(leader.warmup, 'warmup step')}" if leader.warmup else "Without warmup",
-        f"at {model.n_layer} blocks of width {model.d_model}",
+        f"at {shape_name(model)}",
         label_of(shared, (*_SIZE_KEYS, *CONDITION_KEYS)),
         f"under {leader.conditions}" if len({arm.conditions for arm in comparison.arms}) == 1 else "",
     ]

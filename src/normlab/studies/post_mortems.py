@@ -21,7 +21,15 @@ from normlab.util.files import Json
 SHOWN = 3
 _SETTINGS = ("model.", "optim.", "schedule.", "train.precision", "train.batch_size", "train.document_mask")
 # A run that differs in these is another experiment, not a cure.
-_SCALE = ("model.n_layer", "model.d_model", "model.n_head", "model.d_ff", "model.seq_len", "train.steps")
+_SCALE = (
+    "model.n_layer",
+    "model.d_model",
+    "model.n_head",
+    "model.d_ff",
+    "model.proxy_width",
+    "model.seq_len",
+    "train.steps",
+)
 _ORIGIN = ("data.", "train.start_from", "train.weights_from")
 
 

@@ -24,7 +24,7 @@ from normlab.studies.ladder import (
     without_rate_keys,
 )
 from normlab.studies.laws import Prediction
-from normlab.studies.results import WARMUP, RunResult, full_name
+from normlab.studies.results import WARMUP, RunResult, full_name, shape_name
 from normlab.training.costs import block_params
 from normlab.util.console import counted, listed
 from normlab.util.files import Json, read_json
@@ -143,10 +143,8 @@ def _without_arms(findings: Findings) -> Recommendation:
 
 
 def _conditions(arm: Arm) -> str:
-    config = arm.example.config
-    tokens = arm.example.tokens
-    size = f"{config.model.n_layer} blocks of width {config.model.d_model}"
-    return f"at {size}, after {tokens:,} tokens, under {arm.conditions}"
+    run = arm.example
+    return f"at {shape_name(run.config.model)}, after {run.tokens:,} tokens, under {arm.conditions}"
 
 
 def _why(leader: Arm, warmup_group: WarmupGroup) -> str:
@@ -288,7 +286,7 @@ def _planned(config: RunConfig, choice: Choice, why: str = "", guess_reasons: Se
     settings = choice.settings | {"optim.lr": config.optim.lr, WARMUP: config.schedule.warmup_steps}
     what = _spelled(label_of(choice.settings | {"model.placement": full_name(model)}, [WARMUP]), config)
     details = {
-        "For": f"{model.n_layer} blocks of width {model.d_model}, on {config.tokens:,} tokens.",
+        "For": f"{shape_name(model)}, on {config.tokens:,} tokens.",
         "Why": f"It is a guess, because {'; '.join(guess_reasons)}." if guess_reasons else why,
     }
     headline = f"A guess: {what}." if guess_reasons else f"Use {what}."

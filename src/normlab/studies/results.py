@@ -287,6 +287,12 @@ def full_name(model: ModelConfig) -> str:
     return FULL_NAMES.get(name, name) if name in PLACEMENTS else name
 
 
+def shape_name(model: ModelConfig) -> str:
+    """A proxy's learning rates are those of the width that it stands for, so that is named too."""
+    proxy = f" as a proxy of {model.proxy_width:,}" if model.proxy_width else ""
+    return f"{model.n_layer} blocks of width {model.d_model:,}{proxy}"
+
+
 def with_distinct_placements(runs: list[RunResult], target: ModelConfig | None = None) -> list[RunResult]:
     """Where one name stands for several placements, each gets a tag, as in `mine#3fa2`.
 
