@@ -226,7 +226,7 @@ def doubts_about(ladder: Ladder, law: Prediction | None) -> list[str]:
     if ladder.has_proxies:
         beyond = [key for key in beyond if key not in ("params", "d_model")]
     doubts += [
-        f"the planned run has {reach[key]:.3g} times the small runs' {_REACH_NAMES[key]}, "
+        f"the planned run has {reach[key]:,.1f} times the small runs' {_REACH_NAMES[key]}, "
         f"and up to {TESTED_REACH[key]:g} times has been tested"
         for key in beyond
         if key != "steps" or "tokens" not in beyond
