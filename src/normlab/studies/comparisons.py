@@ -122,7 +122,7 @@ class Arm:
 
     @property
     def size(self) -> tuple[int, ...]:
-        """For sorting: the blocks, and then the tokens. A placement's own few parameters do not count."""
+        """For grouping and sorting: the blocks, and then the tokens. A placement's own few parameters do not count."""
         model = self.example.config.model
         budget = comparison_basis(self.example)["budget"]
         return model.n_layer * model.d_model**2, model.n_layer, model.d_ff or 0, model.proxy_width or 0, budget
@@ -322,9 +322,7 @@ def form_arms(runs: list[RunResult], keys: list[str]) -> tuple[list[Arm], list[R
 
 def form_comparisons(arms: list[Arm]) -> list[Comparison]:
     def terms(arm: Arm) -> Hashable:
-        model = arm.example.config.model
-        shape = model.n_layer, model.d_model, model.d_ff, model.proxy_width
-        return arm.warmup, shape, *comparison_basis(arm.example).values()
+        return arm.warmup, arm.size, *comparison_basis(arm.example).values()
 
     return [Comparison(group) for group in grouped(sorted(arms, key=lambda arm: arm.warmup), terms)]
 
