@@ -4,6 +4,7 @@ A rank can fail before the ranks have met, so they learn of each other's failure
 share that file report once each.
 """
 
+import atexit
 import hashlib
 import logging
 import math
@@ -239,17 +240,23 @@ def _can_handle_signals() -> bool:
 def end_with_the_launcher(speaks: bool) -> None:
     """The outer `deepspeed` process passes on no signal, and no launcher can pass on a SIGKILL."""
 
+    is_explained = threading.Lock()
+
+    def explain() -> None:
+        if speaks and not all(map(_is_alive, launchers)) and is_explained.acquire(blocking=False):
+            say("The launcher has ended, so this run stops too. The same command resumes it.")
+
     def watch() -> None:
         while all(map(_is_alive, launchers)):
             time.sleep(0.5)
-        if speaks:
-            say("The launcher has ended, so this run stops too. The same command resumes it.")
+        explain()
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(GRACE_S)
         os.kill(os.getpid(), signal.SIGKILL)
 
     if launchers := _launchers():
         threading.Thread(target=watch, daemon=True).start()
+        atexit.register(explain)  # another rank may notice first, and stop the run before this one has looked
 
 
 def _launchers() -> list[psutil.Process]:
