@@ -36,8 +36,9 @@ class ProcessGroup(Ranks):
     def joined(cls, launch: Launch, timeout_minutes: float = DEFAULT_TIMEOUT_MINUTES) -> Iterator["ProcessGroup"]:
         launch.export()
         device = pick_device(launch.local_rank)
+        is_ours = not dist.is_initialized()
         try:
-            if not dist.is_initialized():
+            if is_ours:
                 _init_process_group(launch, device, timedelta(minutes=timeout_minutes))
             init_deepspeed(device)
             yield cls(launch.rank, launch.world_size, device)
@@ -55,8 +56,9 @@ class ProcessGroup(Ranks):
                 f"It lost another rank ({reason}). The same command resumes from the last checkpoint. "
                 "If that rank was only slow, raise train.timeout_minutes."
             ) from None
-        if launch.world_size > 1:
+        if is_ours or launch.world_size > 1:  # NCCL warns at the exit of even a lone rank that keeps its group
             dist.destroy_process_group()
+            forget_process_group()
 
     @property
     def is_main(self) -> bool:
