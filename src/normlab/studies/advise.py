@@ -182,13 +182,14 @@ class Scheduler:
             told = set(self.search.dropped())
             with suppress(_OutOfBudget), self._stopping():
                 while jobs := self._next_round():
-                    own = self._sized[jobs[0].level]
-                    at_once = jobs_at_once or (own.lanes if own.gpus and own.gpus < len(visible_gpus()) else None)
-                    self._run_round(jobs, Pool(own.ranks, at_once), bar)
-                    for name, reason in self.search.dropped().items():
+                    # Only the sizes below count: a search that is still going on may yet save a placement.
+                    for name, reason in self.search.dropped(jobs[0].level).items():
                         if name not in told:
                             log.info(f"{name} is dropped: {reason}.")
                             told.add(name)
+                    own = self._sized[jobs[0].level]
+                    at_once = jobs_at_once or (own.lanes if own.gpus and own.gpus < len(visible_gpus()) else None)
+                    self._run_round(jobs, Pool(own.ranks, at_once), bar)
             self._tick()
 
     def write_array(self, jobs_at_once: int | None) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from normlab.configs.model_schema import ModelConfig
 from normlab.configs.schema import RunConfig
@@ -18,7 +18,7 @@ from normlab.studies.ladder import (
     recipe_of,
     smallest_first,
 )
-from normlab.studies.laws import LOSS, RATE, Law, Point, Prediction, Quantity, fit, of_proxies, predict_loss
+from normlab.studies.laws import RATE, Law, Point, Prediction, Quantity, fit, of_proxies, predict_loss
 from normlab.training.costs import block_params
 from normlab.util.console import counted
 
@@ -33,6 +33,7 @@ MAX_SPANS = 2.0  # in the log, a target may lie this many of the ladder's own sp
 MAX_INTERVAL = 100.0  # high over low
 FEWER_TOKENS = 3.0  # for each parameter: a ladder with this many times fewer than its target is in another regime
 OTHER_BATCH = 2.0  # a target's batch may lie this far outside the ladder's
+PROXY_SHORTFALL = 2 / 3  # a real model's limit may pass its proxy's by their ratio of widths to this power
 SAME_PROPORTION = 0.1  # a narrow model's MLP cannot have a wide one's ratio exactly
 
 _REACH_NAMES = {"params": "parameters", "n_layer": "depth", "d_model": "width", "tokens": "tokens", "steps": "steps"}
@@ -88,7 +89,13 @@ class Ladder:
 
     def predict_loss(self) -> Prediction | None:
         points = self._points(lambda rung: rung.best_loss if rung.edge else None)
-        return predict_loss(points, target_point(self.target), of_proxies(LOSS) if self.has_proxies else LOSS)
+        return predict_loss(points, target_point(self.target))
+
+    def with_shortfall(self, limit: Prediction) -> Prediction:
+        """Proxies have failed sooner than each real model that was tried, so only the interval's top moves."""
+        if not self.has_proxies:
+            return limit
+        return replace(limit, high=limit.high * reach_of(self).d_model ** PROXY_SHORTFALL)
 
     @property
     def has_proxies(self) -> bool:
@@ -198,8 +205,9 @@ def weak_evidence(ladder: Ladder) -> list[str]:
     """Why its runs may be too short to say anything of the target's."""
     rungs, target = ladder.rungs, ladder.target
     doubts = []
-    if behind := [rung for rung in rungs if rung.beats_bigram is False]:
-        doubts.append(f"{len(behind)} of the {len(rungs)} model sizes do not beat a bigram count table")
+    if behind := {rung.cell for rung in rungs if rung.beats_bigram is False}:
+        sizes = {rung.cell for rung in rungs}
+        doubts.append(f"{len(behind)} of the {len(sizes)} model sizes do not beat a bigram count table")
     theirs = max(rung.tokens / rung.params for rung in rungs)
     ours = target.tokens / block_params(target.model)
     if min(ours, TOKENS_PER_PARAM) > FEWER_TOKENS * theirs:  # the reach in tokens is a doubt of its own
@@ -218,7 +226,7 @@ def doubts_about(ladder: Ladder, law: Prediction | None) -> list[str]:
     if ladder.has_proxies:
         doubts.append(
             "the small runs are proxies, narrow models scaled to act as the wide one, "
-            "and no forecast from proxies has yet been checked against a run at full size"
+            "whose limits were too low, by up to 8 times, on the real models that they were checked against"
         )
         doubts += _unlike_the_target(rungs[-1].config.model, target.model)
     reach = asdict(reach_of(ladder))
@@ -241,7 +249,7 @@ def doubts_about(ladder: Ladder, law: Prediction | None) -> list[str]:
         doubts.append(f"the planned run differs from the small runs in {', '.join(dict.fromkeys(names))}")
     if min(rung.seeds for rung in rungs) < TESTED_SEEDS:
         doubts.append("small runs with one seed are weak evidence, since another seed can move a limit twofold")
-    if failed := [rung for rung in rungs if rung.edge is None]:
+    if failed := {rung.cell for rung in rungs if rung.edge is None}:
         doubts.append(f"on {counted(len(failed), 'model size')} no learning rate learned on every seed")
     if law and law.holdout_ratio is None:
         doubts.append("there are too few model sizes to check the forecast on the largest")

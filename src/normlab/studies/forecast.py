@@ -95,7 +95,7 @@ def outlook(rungs: list[Rung], target: RunConfig, others: Sequence[Rung] = ()) -
     if result.kind != "estimate":
         edge_law = edge = None
     laws = {
-        "max_usable_lr": edge,
+        "max_usable_lr": ladder.with_shortfall(edge) if edge else None,
         "best_lr": ladder.predict(lambda rung: rung.smooth_best_lr if rung.best_is_inside else None),
         "best_loss": ladder.predict_loss(),
         "init_grad_norm": ladder.predict(lambda rung: rung.init_grad_norm),
@@ -145,14 +145,18 @@ def _launch_lr(ladder: Ladder, edge: Prediction | None, best: Prediction | None)
 
     def expected_loss(lr: float) -> float:
         risk = min(edge.chance_below(lr), best.chance_below(lr / least_headroom))
-        return (1 - risk) * cost_of_caution(top, lr / best.value) + risk * failed_loss
+        return (1 - risk) * cost_of_caution([*ladder.rungs, top], lr / best.value) + risk * failed_loss
 
     highest = min(best.value, edge.value)
     return _rounded_down(min(np.geomspace(highest, highest / 32, 41).tolist(), key=expected_loss))
 
 
-def cost_of_caution(rung: Rung, share: float) -> float:
-    """The loss at that share of the best learning rate, over the best loss. It is large beside a cliff."""
+def cost_of_caution(rungs: list[Rung], share: float) -> float:
+    """The loss at that share of the best learning rate, over the best loss. It is large beside a cliff.
+
+    It is read off the last rung that tried a rate below its best: on any other, caution would seem free.
+    """
+    rung = next((rung for rung in reversed(rungs) if rung.has_learned and rung.lowest_lr < rung.best_lr), rungs[-1])
     rates = sorted(rate for rate in rung.losses if rate <= rung.best_lr)
     logs, losses = np.log(rates), [rung.losses[rate] for rate in rates]
     wanted = math.log(rung.best_lr * min(share, 1))
@@ -190,7 +194,8 @@ def _edge(ladder: Ladder, law: Prediction | None) -> _Edge:
         if columns := sorted({column for rung in ladder.rungs for column in rung.ignored_columns}):
             reasons.append(f"rows that differ in {', '.join(columns)} count as seeds, so forecast each value by itself")
         return _Edge("declined", "; ".join(reasons + weak_evidence(ladder)))
-    return _Edge("estimate", "a power law in size, tokens, batch and warmup", law.value, law.low, law.high)
+    high = ladder.with_shortfall(law).high
+    return _Edge("estimate", "a power law in size, tokens, batch and warmup", law.value, law.low, high)
 
 
 def _bound(ladder: Ladder) -> _Edge | None:
@@ -244,7 +249,7 @@ def _by_warmup(ladder: Ladder, law: Law) -> list[LimitAtWarmup]:
     point = target_point(ladder.target)
     entries = []
     for steps in sorted({*shared, point.warmup_steps}):
-        edge = law.predict(point._replace(warmup_steps=steps))
+        edge = ladder.with_shortfall(law.predict(point._replace(warmup_steps=steps)))
         entries.append(LimitAtWarmup(steps, edge.value, edge.low, edge.high))
     return entries
 
@@ -343,7 +348,7 @@ def forecast_each(
         rows = own[0].config.model.model_dump(include={"placement", "custom_placements"})
         targets[name] = with_changes(target, {"model": rows})
         forecasts[name] = outlook(own, targets[name], others)
-        if forecasts[name].laws["best_loss"]:
+        if forecasts[name].laws["best_loss"] or forecasts[name].kind == "estimate":
             ladders[name] = Ladder.of(own, targets[name], others).rungs
     ranking = rank(ladders, target)
     if ranking:

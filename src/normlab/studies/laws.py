@@ -25,7 +25,7 @@ PRIOR_RUNGS = 4  # what is known from elsewhere about the scatter counts as this
 KNOWN_EXPONENT = 0.3  # an exponent with a larger standard error is not shown
 TREND_SIGMAS = 2  # half of a trend is carried on where it is this many standard errors
 FLOOR_SHARE = 0.3, 0.25  # of the lowest loss: the floor's likely place and its spread, set on two public sweeps
-PROXY_SPREAD = 0.05  # of the exponent in a proxy's own size: 64 times the parameters move a learning rate by 20%
+PROXY_SPREAD = 0.05  # of the exponent in a proxy's own size. A limit's rise with it is not counted on
 NEAR_TOKENS = 4.5  # a factor
 SAME_SIZE = 1.2  # rungs within this factor are one size
 _LEVEL = (1 + CONFIDENCE) / 2
@@ -263,19 +263,20 @@ def fit(points: Sequence[Point], quantity: Quantity = RATE) -> Law | None:
 
 
 def of_proxies(quantity: Quantity) -> Quantity:
-    """Proxies of one model differ little in their learning rates, whatever their own size, and two of them will do."""
-    return replace(quantity, size_spread=None if quantity in (LOSS, LOSS_RATIO) else PROXY_SPREAD, least_sizes=2)
+    """Proxies of one model differ little in their best learning rates and their order, so two of them will do."""
+    return replace(quantity, size_spread=None if quantity == LOSS_RATIO else PROXY_SPREAD, least_sizes=2)
 
 
-def predict_loss(points: Sequence[Point], target: Point, quantity: Quantity = LOSS) -> Prediction | None:
-    if not (law := fit(points, quantity)):
+def predict_loss(points: Sequence[Point], target: Point) -> Prediction | None:
+    """It takes three sizes, of proxies too: two cannot show how the curve bends."""
+    if not (law := fit(points, LOSS)):
         return None
     with_floor = LawWithFloor(law)
-    if with_floor.scatter > quantity.least_scatter:
+    if with_floor.scatter > LOSS.least_scatter:
         # They lie on no one law. Much shorter or longer runs are on another part of the curve.
         tokens = min(target.tokens, max(point.tokens for point in points))
         near = [point for point in points if tokens / NEAR_TOKENS <= point.tokens <= tokens * NEAR_TOKENS]
-        with_floor = LawWithFloor(fit(near, quantity) or law)
+        with_floor = LawWithFloor(fit(near, LOSS) or law)
     return with_floor.predict(target)
 
 

@@ -375,7 +375,7 @@ def _candidates(target: RunConfig, rungs: list[Rung]) -> list[Candidate]:
 
 def _cost_of_caution(forecast: Forecast, arm: list[Rung]) -> float:
     best = forecast.laws["best_lr"]
-    return cost_of_caution(arm[-1], forecast.launch_lr / best.value) if best and forecast.launch_lr else 1.0
+    return cost_of_caution(arm, forecast.launch_lr / best.value) if best and forecast.launch_lr else 1.0
 
 
 def _guess(target: RunConfig, rungs: list[Rung]) -> tuple[Choice, RunConfig]:
