@@ -1,4 +1,4 @@
-# The study of proxies.yaml on the real model: 8 blocks of width 1,024, 102M parameters. It has not been run.
+# The study of proxies.yaml on the real model: 8 blocks of width 1,024, 102M parameters. on_gpus.csv has a part of it.
 base:
   model: {n_layer: 8, d_model: 1024, n_head: 32, seq_len: 64}
   data: {vocab_size: 512}

@@ -18,7 +18,11 @@ def rows_in(name):
 
 def measured(name, line):
     (row,) = (row for row in rows_in(f"{name}.csv") if (row["line"], row["lr"]) == (line, "0.001"))
-    return f"{float(format(float(row['mean']), '.2g')):,g}"
+    return rounded(row["mean"])
+
+
+def rounded(cell):
+    return f"{float(format(float(cell), '.2g')):,g}"
 
 
 def table_lines():
@@ -56,3 +60,20 @@ def test_the_study_for_gpus_is_what_the_proxies_stand_for():
         assert differing == {"model.d_model", "model.n_head", "model.proxy_width", "train.precision", "data.vocab_size"}
         assert proxy.config.model.proxy_width == wide.config.model.d_model
         assert proxy.config.model.head_size == wide.config.model.head_size
+
+
+def test_the_table_of_the_real_model():
+    findings = (ROOT / "docs/results/findings.md").read_text()
+    measures = {row["placement"]: row for row in rows_in("on_gpus_measures.csv")}
+    rungs = rungs_of_tables([FOLDER / "on_gpus.csv"], load_config("pre_rmsnorm"), [])
+    assert len(rungs) == 6
+    for rung in rungs:
+        model = rung.config.model
+        has_qk_norm = model.qk_norm == "head"
+        cells = [FULL_NAMES[model.placement], "yes" if has_qk_norm else "no"]
+        limit = f"{'' if rung.failing_lr else '≥ '}{rung.edge:.2g}"
+        cells += [f"{rung.best_loss:.2f}", limit] if len(rung.losses) > 1 else ["-", "-"]
+        cells.append(f"{rung.losses[0.001]:.2f}" if rung.losses[0.001] < rung.bigram_loss else "collapsed")
+        for name in ("attention_logit_max", "residual_max"):
+            cells.append("-" if has_qk_norm else rounded(measures[model.placement][name]))
+        assert f"| {' | '.join(cells)} |" in findings
