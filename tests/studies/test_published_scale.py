@@ -1,6 +1,7 @@
 """The proxies of shipped models have their blocks, and the findings say what the table of runs says."""
 
 import csv
+import json
 
 import pytest
 
@@ -48,3 +49,17 @@ def table_lines():
 
 def test_the_table_of_findings():
     assert set(table_lines()) <= set((ROOT / "docs/results/findings.md").read_text().splitlines())
+
+
+@pytest.mark.parametrize("size", ["1b", "7b"])
+def test_the_forecast_in_the_findings_is_the_recorded_one(size):
+    findings = (ROOT / "docs/results/findings.md").read_text()
+    limits = json.loads((FOLDER / f"forecast_{size}.json").read_text())["placements"]["pre"]["by_warmup"]
+    cells = load_study(FOLDER / f"check_{size}.yaml").cells
+    assert {each["warmup_steps"] for each in limits} == {cell.config.schedule.warmup_steps for cell in cells}
+    for each in limits:
+        limit = f"{each['edge']:.2g} ({each['low']:.2g} to {each['high']:.2g})"
+        assert (
+            f"| `gpt_{size}` | {each['warmup_steps']} | {limit} | {load_config(f'gpt_{size}').optim.lr} |" in findings
+        )
+        assert max(cell.config.optim.lr for cell in cells) > each["high"]
