@@ -142,21 +142,23 @@ def _launch_lr(ladder: Ladder, edge: Prediction | None, best: Prediction | None)
     failed_loss = min(max(failed_loss, 1.1), 2.0)
     # The limit lies above the best learning rate, which is the better known of the two.
     least_headroom = min(max(rung.edge / rung.best_lr, 1) for rung in ladder.rungs if rung.edge)
+    cautious = rung_for_caution([*ladder.rungs, top])  # the one most like the target comes last
 
     def expected_loss(lr: float) -> float:
         risk = min(edge.chance_below(lr), best.chance_below(lr / least_headroom))
-        return (1 - risk) * cost_of_caution([*ladder.rungs, top], lr / best.value) + risk * failed_loss
+        return (1 - risk) * cost_of_caution(cautious, lr / best.value) + risk * failed_loss
 
     highest = min(best.value, edge.value)
     return _rounded_down(min(np.geomspace(highest, highest / 32, 41).tolist(), key=expected_loss))
 
 
-def cost_of_caution(rungs: list[Rung], share: float) -> float:
-    """The loss at that share of the best learning rate, over the best loss. It is large beside a cliff.
+def rung_for_caution(rungs: list[Rung]) -> Rung:
+    """The last that tried a rate below its best: on any other, caution would seem free."""
+    return next((rung for rung in reversed(rungs) if rung.has_learned and rung.lowest_lr < rung.best_lr), rungs[-1])
 
-    It is read off the last rung that tried a rate below its best: on any other, caution would seem free.
-    """
-    rung = next((rung for rung in reversed(rungs) if rung.has_learned and rung.lowest_lr < rung.best_lr), rungs[-1])
+
+def cost_of_caution(rung: Rung, share: float) -> float:
+    """The loss at that share of the best learning rate, over the best loss. It is large beside a cliff."""
     rates = sorted(rate for rate in rung.losses if rate <= rung.best_lr)
     logs, losses = np.log(rates), [rung.losses[rate] for rate in rates]
     wanted = math.log(rung.best_lr * min(share, 1))

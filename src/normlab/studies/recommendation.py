@@ -12,7 +12,15 @@ from normlab.runs.study_folder import ADVICE_FILE, LAUNCH_FILE
 from normlab.studies.comparisons import Arm, Ranking, WarmupGroup, form_warmup_groups, grouped, label_of, rank_largest
 from normlab.studies.evidence import Ladder, least_sizes, weak_evidence
 from normlab.studies.findings import Findings, failure_sentences, interval
-from normlab.studies.forecast import Forecast, cost_of_caution, forecast_each, loss_ratio, outlook, read_rungs
+from normlab.studies.forecast import (
+    Forecast,
+    cost_of_caution,
+    forecast_each,
+    loss_ratio,
+    outlook,
+    read_rungs,
+    rung_for_caution,
+)
 from normlab.studies.ladder import (
     Choice,
     Rung,
@@ -375,7 +383,9 @@ def _candidates(target: RunConfig, rungs: list[Rung]) -> list[Candidate]:
 
 def _cost_of_caution(forecast: Forecast, arm: list[Rung]) -> float:
     best = forecast.laws["best_lr"]
-    return cost_of_caution(arm, forecast.launch_lr / best.value) if best and forecast.launch_lr else 1.0
+    if not (best and forecast.launch_lr):
+        return 1.0
+    return cost_of_caution(rung_for_caution(arm), forecast.launch_lr / best.value)
 
 
 def _guess(target: RunConfig, rungs: list[Rung]) -> tuple[Choice, RunConfig]:
