@@ -116,3 +116,45 @@ def test_a_released_monitors_folder(released, capsys):
     assert (run.summary["verdict"], run.summary["steps"]) == ("stable", 12)
     assert main(["compare", "monitor", "sweep", "--out", "report"]) == 0
     assert len(json.loads(Path("report/report.json").read_text())["runs"]) == 3
+
+
+@pytest.fixture
+def latest(tmp_path, monkeypatch):
+    """What commit 63e022d stored, with an empty cache.
+
+    Left out are the pages, TensorBoard's mirrors and the advice's checkpoints. launch.yaml's paths were made relative.
+    """
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/63e022d", tmp_path / "latest"))
+    monkeypatch.setenv("NORMLAB_CACHE", str(tmp_path / "cache"))
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["in_phase", "branch", "capped"])
+def test_a_stopped_run_of_63e022d_ends_as_its_unbroken_twin_did(latest, name):
+    run, expected = RunFolder(Path(name)), latest[name]
+    assert run.checkpoint_steps()[-1] == expected["stopped_after"]
+    assert wait_for(start_ranks(["train", "--config", f"{name}/config.yaml"], 1)) == [0]
+    assert run.summary()["data_sha256"] == expected["data_sha256"]
+    assert column(run, "loss") == pytest.approx(expected["unbroken_losses"], abs=1e-4)
+    assert run.summary()["val_loss"] == pytest.approx(expected["unbroken_val_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("folder", ["in_phase", "export"])
+def test_a_model_of_63e022d_gives_its_logits(latest, folder):
+    model, tokenizer = normlab.load(folder)
+    assert tokenizer.encode(latest["text"]) == latest["ids"]
+    assert model(torch.tensor([latest["ids"]]))[0, -1, -8:].tolist() == pytest.approx(latest["logits"], abs=1e-4)
+
+
+@pytest.mark.parametrize("where", [["--out", "sweep"], ["--out", "elsewhere", "--table", "table.csv"]])
+def test_a_sweep_of_63e022d_on_a_capped_corpus_is_done(latest, capsys, where):
+    assert Prepared(Path("capped_tokens")).sha256 == latest["capped"]["data_sha256"]
+    assert main(["sweep", "--config", "study.yaml", *where]) == 0
+    assert "2 done, 0 to go" in capsys.readouterr().err
+
+
+def test_an_advice_folder_of_63e022d_has_its_runs_and_its_launch_config(latest):
+    assert main(["compare", "advice", "--out", "report"]) == 0
+    assert len(json.loads(Path("report/report.json").read_text())["runs"]) == 23
+    assert main(["plan", "--config", "advice/launch.yaml"]) == 0
