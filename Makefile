@@ -5,6 +5,7 @@ export PATH := $(BIN):$(PATH)
 
 QUICKSTART := runs/quickstart
 GPU_RESULTS := runs/gpu
+GPU_TESTS := tests/training/test_gpu.py tests/training/test_gpu_two_ranks.py
 GPU_SIM := .venv-gpu-sim
 LOWER := .venv-lower
 LLAMA := .venv-llama-cpp
@@ -49,7 +50,7 @@ gpu-bench: links
 
 # torch's CUDA wheel over a mock driver. It is the oldest torch that normlab supports, and takes 5 GB.
 gpu-sim: $(GPU_SIM)/gpu-sim/libcuda.so.1
-	tests/gpu_sim/on.sh $(GPU_SIM) python -m pytest -n 2 --dist worksteal -q -rs tests/training/test_gpu.py tests/gpu_sim
+	tests/gpu_sim/on.sh $(GPU_SIM) python -m pytest -n 2 --dist worksteal -q -rs $(GPU_TESTS) tests/gpu_sim
 
 $(GPU_SIM)/gpu-sim/libcuda.so.1: $(GPU_SIM)/.installed tests/gpu_sim/driver.cpp tests/gpu_sim/build.sh
 	tests/gpu_sim/build.sh $(GPU_SIM)

@@ -169,12 +169,13 @@ def _stage(config: "RunConfig") -> Iterator[str]:
 def _precision(config: "RunConfig") -> Iterator[str]:
     section = config.deepspeed
     precision = config.requested_precision
+    ours = "bf16" if precision == "fp8" else precision  # DeepSpeed has no key for fp8, which computes the rest in bf16
     switches = precision_switches(section)
     for key, theirs in switches.items():
-        if theirs != precision:
+        if theirs != ours:
             yield f"It may not set {key}=true: the run is in {precision} (train.precision)."
-    if value_at(section, f"{precision}.enabled") is False and not switches:
-        yield f"It may not set {precision}.enabled=false: the run has train.precision={precision}."
+    if value_at(section, f"{ours}.enabled") is False and not switches:
+        yield f"It may not set {ours}.enabled=false: the run has train.precision={precision}."
 
 
 def _optimizer(config: "RunConfig") -> Iterator[str]:

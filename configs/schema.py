@@ -182,8 +182,8 @@ class TrainConfig(Section):
     """Sets the initial weights, the order of the batches and the dropout."""
     zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], NoBool] = "auto"
     """What ZeRO shards: 1 the optimizer, 2 also the gradients, 3 also the weights."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The type of the matrix products. Master weights, accumulation, norms and RoPE stay in fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    """The type of the matrix products; `fp8` is for the blocks' alone. Master weights, norms and RoPE stay in fp32."""
     exchange_precision: Literal["fp32", "bf16"] = "fp32"
     """The type in which ranks exchange gradients. `bf16` halves that traffic."""
     loss_scale: Annotated[float, NoBool, Field(ge=1, le=2**64)] = 65536.0

@@ -50,6 +50,11 @@ def addmm_in_fp32(bias, a, b, dtype, *, out, beta=1, alpha=1):
     return torch.addmm(bias, a.to(dtype), b.to(dtype), beta=beta, alpha=alpha, out=out)
 
 
+def scaled_mm(a, b, a_unit, b_unit, bias=None, result_unit=None, out_dtype=None, use_fast_accum=False, *, out=None):
+    result = a.float() @ b.float() * a_unit * b_unit
+    return result if out is None else out.copy_(result)
+
+
 def _named(op, formula):
     """Hands `formula` the operator's arguments by the names in its schema."""
     schema = op.default._schema.arguments
@@ -103,6 +108,8 @@ _VARLEN = ["_flash_attention_forward", "_flash_attention_backward"]
 FORMULAS = {
     "_fused_rms_norm": rms_norm,
     "_fused_rms_norm_backward": rms_norm_backward,
+    "_scaled_mm": scaled_mm,
+    "_scaled_mm.out": scaled_mm,
     "addmm.dtype_out": addmm_in_fp32,
     **{name: _named(getattr(torch.ops.aten, name), _sdpa) for name in _SDPA},
     **{name: _named(getattr(torch.ops.aten, name), _varlen) for name in _VARLEN},

@@ -48,9 +48,9 @@ class Roofline:
         self._charge(kernel.fn.__name__, bytes_of((args, rewritten)) / MEMORY)
 
     def _charge_operator(self, name, args, results):
-        if name in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
-            a, b = args[:2] if name in ("mm", "bmm") else args[1:3]
-            speed = GEMM if a.element_size() == 2 else GEMM / 2
+        if name in ("mm", "bmm", "addmm", "addmm_", "baddbmm", "_scaled_mm"):
+            a, b = args[:2] if name in ("mm", "bmm", "_scaled_mm") else args[1:3]
+            speed = GEMM * 2 / a.element_size()  # twice as fast in fp8, and half as fast in TF32
             self._charge("matmul", max(2 * a.numel() * b.size(-1) / speed, bytes_of((a, b, results)) / MEMORY))
         elif "attention" in name:
             is_backward = "backward" in name

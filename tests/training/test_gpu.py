@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend
 
 from normlab.runs.folder import RunFolder
 from normlab.training import trainer
-from tests.support import ROOT, column, free_port, plain_loop, shell, spoil_steps
+from tests.support import ROOT, column, free_port, plain_loop, shell, spoil_steps, stored_tensors
+from tests.training.faults import write_in_the_background_until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 SHAPE = ["model.n_layer=2", "model.d_model=128", "model.n_head=4", "model.n_kv_head=2", "model.d_ff=256"]
@@ -190,3 +191,15 @@ def test_muon_resumes_in_another_stage(runs):
     on_gpus(runs, *settings, "train.zero_stage=1", "train.steps=2", name="resumed")
     resumed, unbroken = on_gpus(runs, *settings, "train.zero_stage=3", name="resumed"), on_gpus(runs, *settings)
     np.testing.assert_allclose(column(resumed, "loss"), column(unbroken, "loss"), atol=1e-4, rtol=0)
+
+
+def test_an_offloaded_checkpoint_in_the_background_holds_its_own_step(runs):
+    settings = [*SHAPE, OFFLOAD.format("optimizer"), "checkpoint.every=2", "schedule.name=constant"]
+    late = runs.train(*settings, patch=partial(write_in_the_background_until, 4, False))
+    stopped = runs.train(*settings, "train.steps=2")
+    torch.testing.assert_close(stored_tensors(late, 2), stored_tensors(stopped), atol=2e-4, rtol=0)  # a step is 1e-3
+
+
+def test_offloaded_matrices_and_gains_on_the_gpu_may_have_the_same_settings(runs):
+    settings = [OFFLOAD.format("optimizer"), "train.precision=bf16", "optim.weight_decay=0"]
+    assert_near_the_cpu(on_gpus(runs, *settings), 2e-2)

@@ -27,7 +27,7 @@ from normlab.training import trainer
 from normlab.util.errors import InputError
 from tests.data.test_batches import counting_corpus
 from tests.support import assert_same_tensors, column, spoil_steps, stored_tensors
-from tests.training.test_resume import KILLED, die_at
+from tests.training.faults import KILLED, die_at
 
 PHASES = [
     {"from_step": 4, "train.batch_size": 12},

@@ -2,9 +2,7 @@
 
 import os
 import resource
-import signal
 import sys
-import threading
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -16,18 +14,9 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from normlab.cli import main
 from normlab.training import checkpoint, trainer
 from tests.support import ROOT, assert_same_tensors, column, shell, stored_tensors, strict_json
+from tests.training.faults import KILLED, die_at, write_in_the_background_until
 
-KILLED = -signal.SIGKILL
 SETTINGS = ["train.steps=16", "checkpoint.every=6", "schedule.warmup_steps=8"]
-
-
-def die_at(fatal_step):
-    def die(state, step):
-        if step == fatal_step:
-            state.engine.group.barrier()
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    trainer.BEFORE_STEP.append(die)
 
 
 def kill_and_resume(runs, settings, ranks, then=(), then_ranks=None):
@@ -83,26 +72,6 @@ def test_between_bf16_weights_and_fp32_ones(runs):
         layout = [f"train.zero_stage={stage}", f"train.precision={precision}"]
         run = runs.train(*settings, *layout, f"train.steps={steps}", name="run")
     np.testing.assert_allclose(column(run, "loss"), column(runs.train(*settings), "loss"), atol=0.01, rtol=0)
-
-
-def write_in_the_background_until(step, then_die):
-    """A patch: no file is written before that step, so a run that waited for its checkpoint would hang."""
-    write = checkpoint._write
-    may_write = threading.Event()
-
-    def write_later(path, tensors):
-        assert may_write.wait(60)
-        write(path, tensors)
-
-    def release(state, now):
-        if now == step:
-            may_write.set()
-
-    if then_die:
-        die_at(step)
-    checkpoint.BACKGROUND_BYTES = 0
-    checkpoint._write = write_later
-    trainer.BEFORE_STEP.append(release)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

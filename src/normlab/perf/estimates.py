@@ -9,6 +9,7 @@ from normlab.configs.loading import with_changes
 from normlab.configs.schema import RunConfig
 from normlab.training.costs import DEFAULT_GPU, GPUS, Speed, assumed_link_gb_per_s, gpu_memory, gpu_named
 from normlab.training.footprint import Footprint
+from normlab.training.fp8 import refuse_gpu_without_fp8
 from normlab.training.hardware import choose_precision
 from normlab.training.layout import (
     Layout,
@@ -198,6 +199,8 @@ def _budget_of_phase(
 ) -> Plan:
     is_elsewhere = target.device == "cuda" and config.requested_precision is None
     precision = "bf16" if is_elsewhere else choose_precision(config, torch.device(target.device))
+    if precision == "fp8" and (sheet := gpu_named(target.name)):
+        refuse_gpu_without_fp8(target.name, GPUS[sheet].has_fp8)
     footprint = Footprint(config, vocab_size, target.device, precision, target.ranks)
     flops = config.tokens * footprint.flops_per_token
     gpu_hours = None

@@ -24,7 +24,7 @@ _FIGURE_KINDS = ("stability", "rate", "curves", "grad_norm", "residual_rms")
 FIGURE_GLOBS = tuple(f"figures/{kind}-{'[0-9]' * digits}.svg" for kind in _FIGURE_KINDS for digits in (3, 4, 5))
 
 PRECISION_FILE = ".precision"
-PRECISIONS = ("fp32", "bf16", "fp16")
+PRECISIONS = ("fp32", "bf16", "fp16", "fp8")
 
 
 def sweep_output(out: Path) -> OutputFolder:

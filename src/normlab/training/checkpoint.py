@@ -111,8 +111,8 @@ class CheckpointWriter:
 
     @property
     def _needs_copies(self) -> bool:
-        """A tensor that was put together from the shards, or fetched from a GPU, is a copy already."""
-        return self.group.world_size == 1 and self.group.device.type == "cpu"
+        """A lone rank would write its live tensors. One that is put together from several ranks' shards is new."""
+        return self.group.world_size == 1
 
     def save(self, step: int, onsets: list[int], in_background: bool = False, needed: Sequence[int] = ()) -> None:
         """In the background, training waits only until the state is copied to the host.
@@ -191,8 +191,7 @@ class CheckpointWriter:
 
     def _write_files(self, draft: "Draft", files: dict[str, Json], in_background: bool) -> None:
         for file_name, tensors in files.items():
-            if in_background:
-                tensors = {name: self._copy(name, tensor) for name, tensor in tensors.items()}
+            tensors = {name: self._copy(name, each) if in_background else each.cpu() for name, each in tensors.items()}
             draft.writes.append(self._thread.submit(_write, draft.path / file_name, tensors))
             if not in_background:
                 draft.writes[-1].exception()  # waits; `_publish` raises it on all ranks together
@@ -201,7 +200,7 @@ class CheckpointWriter:
         if not self._needs_copies:
             return tensor
         if name not in self._copies:
-            self._copies[name] = torch.empty_like(tensor)
+            self._copies[name] = torch.empty_like(tensor, device="cpu")
         return self._copies[name].copy_(tensor)
 
     def _publish(self, draft: "Draft") -> None:

@@ -19,6 +19,7 @@ GPUS_PER_NODE = 8
 class DataSheet(NamedTuple):
     tflops: float  # dense, in 16 bits
     memory_gb: float
+    has_fp8: bool = True
 
 
 # By the words in CUDA's name for the device. The first that fits is taken.
@@ -28,13 +29,13 @@ GPUS = {
     "H100-NVL": DataSheet(835, 94),
     "H100-PCIe": DataSheet(756, 80),
     "H100": DataSheet(989, 80),
-    "A100-40GB": DataSheet(312, 40),
-    "A100": DataSheet(312, 80),
+    "A100-40GB": DataSheet(312, 40, has_fp8=False),
+    "A100": DataSheet(312, 80, has_fp8=False),
     "L40S": DataSheet(362, 48),
     "L4": DataSheet(121, 24),
     "RTX-4090": DataSheet(165, 24),
-    "V100": DataSheet(125, 32),
-    "T4": DataSheet(65, 16),
+    "V100": DataSheet(125, 32, has_fp8=False),
+    "T4": DataSheet(65, 16, has_fp8=False),
 }
 DEFAULT_GPU = "H100"
 

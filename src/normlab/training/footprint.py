@@ -17,6 +17,7 @@ from normlab.monitor.decoder_measures import LOGITS_AT_ONCE
 from normlab.training.compiling import should_compile
 from normlab.training.costs import flops_per_token
 from normlab.training.cpu_kernels import use_cpu_kernels
+from normlab.training.fp8 import precision_beside, refuse_shapes_without_fp8
 from normlab.training.loss import tokens_at_once
 from normlab.training.optim import moment_names
 from normlab.util import torch_internals
@@ -52,8 +53,11 @@ class Footprint:
         self.config = config
         self.vocab_size = vocab_size
         self.device = device
-        self.precision = precision
+        self.precision = precision_beside(precision, device)
+        self.fp8 = precision == "fp8"
         self.ranks = ranks
+        if self.fp8 and device == "cuda":
+            refuse_shapes_without_fp8(self._parameters, config.model.seq_len)
 
     @cached_property
     def _parameters(self) -> list[ParameterInfo]:
@@ -166,6 +170,8 @@ class Footprint:
         matrices = [each for each in self._parameters if each.block == last and each.role == "matrix"]
         outputs = sum(each.shape[0] for each in matrices)
         inputs = 2 * model.d_model + model.attention_width + model.mlp_width
+        if self.fp8:  # it rounds a product's input again from what the block keeps anyway
+            inputs = model.attention_width
         layout = model.block_layouts[last]
         if not {"output", "sum"} & set(layout.mlp) and not layout.residual_gain:
             outputs -= model.d_model  # the MLP's is only added to the stream
@@ -173,7 +179,7 @@ class Footprint:
             outputs += model.attention_width + 2 * model.kv_heads * model.head_size
         itemsize = DTYPES[self.precision].itemsize
         stream_and_masks = (6 if model.dropout else 4) * model.d_model
-        casts = 0 if self.precision == "fp32" else 2 * sum(each.size for each in matrices)
+        casts = 0 if self.precision == "fp32" or self.fp8 else 2 * sum(each.size for each in matrices)
         return casts, model.seq_len * (itemsize * (inputs + outputs) + stream_and_masks)
 
     @cached_property

@@ -9,11 +9,12 @@ import torch
 from normlab.configs.schema import RunConfig
 from normlab.runs.folder import RunFolder
 from normlab.runs.study_folder import PRECISIONS, claim_precision, study_of
-from normlab.training.compiling import eager_unless_tools_exist, should_compile
+from normlab.training.compiling import eager_unless_tools_exist, should_compile, uses_cuda_graphs
 from normlab.training.costs import gpu_memory
 from normlab.training.cpu_kernels import cpu_precision
 from normlab.training.distributed import ProcessGroup
 from normlab.training.footprint import Footprint, has_bf16_weights, state_bytes
+from normlab.training.fp8 import refuse_gpu_without_fp8
 from normlab.training.layout import own_layout
 from normlab.util.cores import requested_threads, share_of_cores, usable_cores
 from normlab.util.devices import is_native, keep_freed_memory
@@ -25,13 +26,20 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Setup:
     device: torch.device
-    precision: str
+    precision: str  # of all that is not in fp8
     zero_stage: int
     micro_batch_size: int
     compile: bool
     threads: int
     bf16_weights: bool = False  # the model computes with bf16 matrices, beside an fp32 master copy
     exchanges_once: bool = True  # gradients go between the ranks once a step, not once a micro-batch
+    fp8: bool = False  # the blocks' products
+    cuda_graphs: bool = False
+
+    @property
+    def precision_name(self) -> str:
+        """The precision as `train.precision` spells it."""
+        return "fp8" if self.fp8 else self.precision
 
 
 def choose_precision(config: RunConfig, device: torch.device) -> str:
@@ -64,6 +72,8 @@ def choose_setup(
     train = config.train
     on_gpu = device.type == "cuda"
     precision = precision or choose_precision(config, device)
+    if precision == "fp8" and on_gpu:
+        refuse_gpu_without_fp8(torch.cuda.get_device_name(device), is_native("fp8", device))
     if not is_native(precision, device):
         log.warning(f"This hardware only emulates {precision}, which is much slower than fp32.")
     memory = gpu_memory(device) if on_gpu else psutil.virtual_memory().total // host_ranks
@@ -79,7 +89,7 @@ def choose_setup(
             f"{memory / 1e9:,.0f}. Use more ranks, a higher train.zero_stage or a smaller model; see `normlab plan`."
         )
 
-    bf16_weights = has_bf16_weights(config, precision, stage)
+    bf16_weights = has_bf16_weights(config, footprint.precision, stage)
     compiled = should_compile(config, device.type, stage, bf16_weights)
 
     if train.threads != "auto":
@@ -89,7 +99,16 @@ def choose_setup(
     else:  # ranks that each take every core run over ten times slower
         threads = min(share_of_cores(usable_cores(), host_ranks), torch.get_num_threads())
     return Setup(
-        device, precision, stage, layout.micro_batch_size, compiled, threads, bf16_weights, layout.exchanges_once
+        device=device,
+        precision=footprint.precision,
+        zero_stage=stage,
+        micro_batch_size=layout.micro_batch_size,
+        compile=compiled,
+        threads=threads,
+        bf16_weights=bf16_weights,
+        exchanges_once=layout.exchanges_once,
+        fp8=footprint.fp8,
+        cuda_graphs=compiled and uses_cuda_graphs(config, device, stage, layout.micro_batch_size),
     )
 
 
@@ -99,7 +118,7 @@ def warn_of_larger_phases(later: list[RunConfig], setup: Setup, vocab_size: int,
         return
     memory = gpu_memory(setup.device)
     for config in later:
-        footprint = Footprint(config, vocab_size, "cuda", setup.precision, group.world_size)
+        footprint = Footprint(config, vocab_size, "cuda", setup.precision_name, group.world_size)
         if not footprint.fits(memory, *own_layout(footprint, memory)):
             log.warning(
                 f"The phase with a context of {config.model.seq_len:,} may not fit these GPUs. See `normlab plan`, "

@@ -14,6 +14,7 @@ from normlab.model.attention import Documents, Scope, soft_capped
 from normlab.model.decoder import Decoder
 from normlab.runs.fingerprint import masked_scope
 from normlab.training.cpu_kernels import product, takes_onednn
+from normlab.training.fp8 import Fp8Linear
 from normlab.util import torch_internals
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 28}
@@ -208,12 +209,13 @@ class AccumulatingLinear(nn.Linear):
 
 
 class GradientSums:
-    """Turns the blocks' linear layers, whose weights are in bf16, into accumulating ones."""
+    """Has the blocks' linear layers, whose weights are in bf16, add their gradients straight into fp32 sums."""
 
     def __init__(self, blocks: nn.Module) -> None:
-        self.layers: list[Any] = [module for module in blocks.modules() if type(module) is nn.Linear]
+        self.layers: list[Any] = [module for module in blocks.modules() if type(module) in (nn.Linear, Fp8Linear)]
         for layer in self.layers:
-            layer.__class__ = AccumulatingLinear
+            if type(layer) is nn.Linear:
+                layer.__class__ = AccumulatingLinear
             layer.gradient_sum = torch.zeros_like(layer.weight, dtype=torch.float32)
 
     def expose(self) -> None:

@@ -78,7 +78,7 @@ def moment_names(config: OptimConfig, parameter: ParameterInfo) -> tuple[str, ..
 
 
 def parameter_groups(config: RunConfig, tensors: Iterable[tuple[ParameterInfo, Tensor]]) -> list[Json]:
-    """By `optim.groups`, by weight decay, and by the rules of muP or of a proxy."""
+    """The optimizer's groups: by `optim.groups`, weight decay, the rules of muP or of a proxy, and the device."""
     optim = config.optim
     groups: dict[tuple, Json] = {}
     for parameter, tensor in tensors:
@@ -90,7 +90,9 @@ def parameter_groups(config: RunConfig, tensors: Iterable[tuple[ParameterInfo, T
             "weight_decay": decay * scaling.l2 if optim.name == "adam" else decay / scaling.lr,
         }
         # A plug-in may have a decay of its own, which must spare the same parameters.
-        key = (*settings.values(), bool(optim.plugin_sha256) and parameter.decays)
+        plugin_decays = bool(optim.plugin_sha256) and parameter.decays
+        # A fused kernel takes one device, and offloading leaves the gains on the GPU.
+        key = (*settings.values(), plugin_decays, tensor.device)
         groups.setdefault(key, {**settings, "params": []})["params"].append(tensor)
     return list(groups.values())
 

@@ -220,7 +220,7 @@ class PluginOptimizer(ShardOptimizer):
         group_of = {id(view): group for group in optimizer.param_groups for view in group["params"]}
         for name, view in self.views.items():
             stored = index["parameters"][name]
-            state = decoder.decode(stored["state"])
+            state = StateDecoder(self.views, tensors, view.device).decode(stored["state"])
             for key, dtype in stored["moments"].items():
                 state[key] = torch.zeros_like(view, dtype=getattr(torch, dtype))
             optimizer.state.pop(view, None)

@@ -120,7 +120,7 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule, phase_inde
         f"{config.model.placement}, {config.model.norm}, {config.model.init_scheme} init{proxy}: "
         f"{engine.params:,} parameters, {config.train.steps:,} steps, {' + '.join(f'{e:.3g}' for e in epochs)} epochs. "
         f"{counted(engine.group.world_size, f'{setup.device.type} rank')} with {counted(setup.threads, 'thread')}, "
-        f"ZeRO {setup.zero_stage}, {setup.precision}{', compiled' if setup.compile else ''}"
+        f"ZeRO {setup.zero_stage}, {setup.precision_name}{', compiled' if setup.compile else ''}"
     )
     if config.train.phases:
         own = engine.config
@@ -150,7 +150,7 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule, phase_inde
         "world_size": engine.group.world_size,
         "micro_batch_size": engine.micro_batch_size,
         "zero_stage": setup.zero_stage,
-        "precision": setup.precision,
+        "precision": setup.precision_name,
         "compiled": setup.compile,
         "threads": setup.threads,
         "data_sha256": job.corpus.sha256,

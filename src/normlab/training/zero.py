@@ -16,9 +16,10 @@ from normlab.model.decoder import Decoder
 from normlab.model.init import derive_seed
 from normlab.model.roles import ParameterInfo
 from normlab.training.attention_kernels import use_flash_attn_if_wanted
-from normlab.training.compiling import compile_model, is_one_graph, uses_cuda_graphs
+from normlab.training.compiling import compile_model, is_one_graph
 from normlab.training.cpu_kernels import use_cpu_kernels
 from normlab.training.distributed import ProcessGroup
+from normlab.training.fp8 import use_fp8
 from normlab.training.hardware import Setup
 from normlab.training.loss import GradientSums, Objective
 from normlab.training.muon import QkClip
@@ -66,17 +67,18 @@ class ZeroEngine:
 
         self.model = build_unfilled(config, parameters["embed.weight"].shape[0], setup, settings)
         use_flash_attn_if_wanted(self.model, config, setup)
+        if setup.fp8:
+            use_fp8(self.model)
         if setup.device.type == "cpu":
             use_cpu_kernels(self.model, setup.precision)
         self.qk_clip = QkClip(self.model, config.optim.qk_clip, group) if config.optim.qk_clip else None
         objective = Objective(self.model, DTYPES[setup.precision], config.optim.z_loss, end_id)
-        self._cuda_graphs = setup.compile and uses_cuda_graphs(config, setup.device, setup.zero_stage, micro_batch_size)
         if setup.compile:
             one_graph = is_one_graph(config, setup.device, setup.zero_stage)
             # On one rank ZeRO 3 gathers nothing: a weight is a view of a buffer without padding.
             is_packed = setup.zero_stage == 3 and group.world_size == 1
             is_aligned = not is_packed or all(each.size % 8 == 0 for each in parameters.values())
-            compile_model(objective, config, setup.device, self._cuda_graphs, one_graph, is_aligned)
+            compile_model(objective, config, setup.device, setup.cuda_graphs, one_graph, is_aligned)
         # A flat buffer of ZeRO 1 or 2 has one type. Gains and biases stay in fp32, and so outside it.
         self._mixes_types = mixes_types = setup.bf16_weights and setup.zero_stage < 3
         named = list(self.model.named_parameters())
@@ -113,7 +115,7 @@ class ZeroEngine:
     @property
     def hides_operators(self) -> bool:
         """From the profiler: a CPU's compiled wrapper does, and so does a replayed CUDA graph."""
-        return self._cuda_graphs or (self.setup.compile and self.setup.device.type == "cpu")
+        return self.setup.cuda_graphs or (self.setup.compile and self.setup.device.type == "cpu")
 
     def load_weights(self, weights: WeightSource) -> None:
         """Between steps, on every rank."""
@@ -130,7 +132,7 @@ class ZeroEngine:
     def forward(self, rows: Tensor, is_last: bool) -> tuple[Tensor, Tensor]:
         """A micro-batch's mean cross-entropy and objective. The ranks' gradients are averaged after the last."""
         self._is_last = is_last
-        if self._cuda_graphs:
+        if self.setup.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         self.deepspeed.set_gradient_accumulation_boundary(is_last)
         cross_entropy, objective = self.deepspeed(rows) / rows[:, 1:].numel()
@@ -143,6 +145,8 @@ class ZeroEngine:
             self._sums.expose()
         with keeping_gradients_local(self.deepspeed) if waits else nullcontext():
             self.deepspeed.backward(loss)
+        if self._is_last and self.config.offloads("optimizer"):
+            wait_for_offloaded_gradients()
         if self._is_last and self._mixes_types:  # DeepSpeed has only summed the matrices' gradients
             all_reduce_in_place([each.grad.view(-1) for each in self._unsharded if each.grad is not None], self.group)
             self.scale_gradients(1 / self.group.world_size)
@@ -176,7 +180,7 @@ class ZeroEngine:
     def inference(self, eager: bool = False) -> Iterator[None]:
         """No gradients and no dropout. Every rank must make the same forward passes."""
         # For a small model, a graph without gradients would take longer to compile than it saves.
-        eager = eager or self._cuda_graphs or self.setup.device.type == "cpu"
+        eager = eager or self.setup.cuda_graphs or self.setup.device.type == "cpu"
         uncompiled = torch.compiler.set_stance("force_eager") if eager and self.setup.compile else nullcontext()
         self.deepspeed.eval()
         with torch.no_grad(), uncompiled:
@@ -258,6 +262,13 @@ def hand_to_model(zero: Any, stage: int) -> None:
         zero.invalidate_secondary_tensor()  # ZeRO++'s second copy
     elif stage:
         zero.update_lp_params()
+
+
+def wait_for_offloaded_gradients() -> None:
+    """DeepSpeed copies gradients to the host without blocking, and waits for them only in its own step."""
+    import deepspeed
+
+    deepspeed.get_accelerator().synchronize()
 
 
 def accumulate_in_fp32(zero: Any, matrices: list[nn.Parameter]) -> None:
@@ -402,7 +413,9 @@ def _stage3_shard(info: ParameterInfo, parameter: Any, zero: Any, rank: int) -> 
 def local_squares(shards: list[Shard], part: Callable[[Shard], Tensor], device: torch.device) -> Tensor:
     """This rank's share of each parameter's sum of squares. Summed over the ranks, it is the whole."""
     nothing = torch.zeros(1, device=device)
-    parts = [part(shard).to(device) if shard.counts and shard.size else nothing for shard in shards]
+    parts = [part(shard) if shard.counts and shard.size else nothing for shard in shards]
+    if any(each.device != device for each in parts):  # offloaded: the GPU may have no room for them
+        return torch.stack([torch.dot(each, each).to(device) for each in parts]).double()
     if device.type == "cuda" or max(shard.size for shard in shards) <= SMALL_TENSOR:
         return torch_internals.norms(parts).double().square()
     # On a CPU, torch's norm of 40M floats is 0.2% off; the dot product is 60 times closer, and faster.
@@ -410,9 +423,12 @@ def local_squares(shards: list[Shard], part: Callable[[Shard], Tensor], device: 
 
 
 def assemble(shard: Shard, local: Tensor | None, owner: int, group: ProcessGroup) -> Tensor | None:
-    """The whole tensor on the `owner` rank's CPU, from each rank's `local` part. Every rank must call it."""
+    """The whole tensor on the `owner` rank's CPU, from each rank's `local` part. Every rank must call it.
+
+    A lone rank gets a view of `local` itself, wherever that lives, and the next step changes it.
+    """
     if group.world_size == 1 and local is not None:
-        return local.cpu().view(shard.shape)
+        return local.view(shard.shape)
     whole = torch.zeros(math.prod(shard.shape), device=group.device)
     if shard.counts and local is not None:
         whole[shard.start : shard.start + shard.size] = local

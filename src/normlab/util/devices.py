@@ -13,6 +13,8 @@ from normlab.util.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+FIRST_WITH_FP8 = (8, 9)  # Ada's compute capability
+
 LARGE_STREAM_BYTES = 64 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
@@ -47,6 +49,8 @@ def is_native(precision: str, device: torch.device) -> bool:
     """Asks the hardware. DeepSpeed claims bf16 on every CPU, where it can be 40 times slower than fp32."""
     if precision == "fp32":
         return True
+    if precision == "fp8":
+        return device.type == "cuda" and torch.cuda.get_device_capability(device) >= FIRST_WITH_FP8
     if device.type == "cuda":
         return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()

@@ -21,9 +21,9 @@ _HOOK_TABLES = (
 
 
 def multiply_all(tensors: list[Tensor], factor: float) -> None:
-    """In place, in a few kernels."""
-    if tensors:
-        torch._foreach_mul_(tensors, factor)
+    """Multiplies the tensors in place, in a few kernels for each device."""
+    for device in {tensor.device for tensor in tensors}:
+        torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], factor)
 
 
 def norms(tensors: list[Tensor]) -> Tensor:
@@ -33,6 +33,11 @@ def norms(tensors: list[Tensor]) -> Tensor:
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `F.linear` on a CPU, without a gradient."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def fp8_product(a: Tensor, b: Tensor, a_unit: Tensor, b_unit: Tensor, dtype: torch.dtype) -> Tensor:
+    """(a · a_unit) @ (b · b_unit) for 8-bit matrices on a GPU. cuBLAS wants `a` stored by rows, and `b` by columns."""
+    return torch._scaled_mm(a.contiguous(), b.t().contiguous().t(), a_unit, b_unit, out_dtype=dtype)
 
 
 def configure_compiler(recompiles: int) -> None:
