@@ -239,13 +239,21 @@ class MonitorConfig(Section):
 
 class CheckpointConfig(Section):
     every: Count = 500
-    """Steps between checkpoints. The last step is always saved. 0: none by the count of steps."""
+    """Steps between checkpoints. The last step is saved too. 0: none by the count of steps."""
     every_minutes: Positive | None = 30.0
     """Also save once this long has passed since the last checkpoint. null: never by the clock."""
-    keep: Size = 2
-    """How many of the newest checkpoints stay. The last healthy one before a spike or a divergence stays too."""
+    keep: Count = 2
+    """How many of the newest checkpoints stay, besides the last healthy one. 0: a run that has ended keeps none."""
     keep_every: Size | None = None
     """Steps between checkpoints that are never removed."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.keep_every and not self.keep:
+            raise ValueError(
+                "checkpoint.keep=0 leaves no checkpoint, and checkpoint.keep_every keeps some. Change one."
+            )
+        return self
 
 
 class RunConfig(Section):

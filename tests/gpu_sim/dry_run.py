@@ -30,7 +30,7 @@ from tests.gpu_sim.operators import driver
 from tests.gpu_sim.roofline import Roofline
 
 LOCAL_RANK = 3  # not 0, so that a stray context on GPU 0 shows
-MONITORED_STEP, PLAIN_STEP = 1, 2
+MONITORED_STEP, PLAIN_STEP, REPLAYED_STEP = 1, 2, 3  # CUDA graphs are recorded in the second
 
 
 @dataclass
@@ -40,8 +40,9 @@ class DryRun:
     zero_stage: int
     micro_batch_size: int
     peak_gb: float  # of the allocator, over both steps
-    mfu_ceiling: float  # without exchanges or stalls
+    mfu_ceiling: float | None  # without exchanges or stalls. The kernels of a replayed CUDA graph cannot be seen
     milliseconds: dict[str, float]  # by the kind of kernel
+    launches: int  # from the host: each kernel, or a whole CUDA graph
     events: dict[str, int]  # syncs and collectives, by the line that asked for them
     sent_gb: dict[str, float]  # the buffers' sizes, by collective
     monitored_operators: int
@@ -88,12 +89,13 @@ class Observer:
             self.sent[event.decode()] += size
 
     def before_step(self, state, number):
-        self.monitored_operators = self.roofline.calls.total()
+        if number == MONITORED_STEP + 1:
+            self.monitored_operators = self.roofline.calls.total()
         for counts in (self.roofline, self.events, self.sent):
             counts.clear()
 
     def after_step(self, state, row):
-        if row.step == PLAIN_STEP:
+        if row.step == (REPLAYED_STEP if state.engine.setup.cuda_graphs else PLAIN_STEP):
             print(json.dumps(asdict(self._report(state.engine)), indent=1), file=self.out, flush=True)
             raise Finished
 
@@ -101,12 +103,14 @@ class Observer:
         config = engine.config
         flops = config.batch_tokens / engine.group.world_size * flops_per_token(config.model, engine.model.vocab_size)
         contexts = ctypes.c_long.in_dll(driver, "sim_contexts").value
+        ceiling = flops / self.roofline.seconds.total() / (GPUS["H100"].tflops * 1e12)
         return DryRun(
             zero_stage=engine.setup.zero_stage,
             micro_batch_size=engine.micro_batch_size,
             peak_gb=torch.cuda.max_memory_allocated() / 1e9,
-            mfu_ceiling=flops / self.roofline.seconds.total() / (GPUS["H100"].tflops * 1e12),
+            mfu_ceiling=None if engine.setup.cuda_graphs else ceiling,
             milliseconds={kind: round(1e3 * time, 2) for kind, time in self.roofline.seconds.most_common()},
+            launches=self.roofline.calls.total() + sum(n for name, n in self.events.items() if "graph replay" in name),
             events=dict(self.events),
             sent_gb={kind: size / 1e9 for kind, size in self.sent.items()},
             monitored_operators=self.monitored_operators,

@@ -131,6 +131,15 @@ def _emulated(op, full_name):
     return run
 
 
+def _with_plain_casts(graph):
+    """FlexAttention maps its inner graphs over all logits, and would call a primitive cast for each one in turn."""
+    plain = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
+    for node in plain.graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default):
+        node.target, node.args, node.kwargs = torch.ops.aten._to_copy.default, node.args[:1], {"dtype": node.args[1]}
+    plain.recompile()
+    return plain
+
+
 def _give_compiled_graphs_values():
     """Inductor, Triton, ptxas and the CUDA graphs all run. The values come from the graph that Inductor was given."""
     from torch._inductor import compile_fx
@@ -139,6 +148,8 @@ def _give_compiled_graphs_values():
 
     def compile_with_values(graph, examples, **options):
         plain = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
+        for name, inner in list(plain.named_children()):
+            setattr(plain, name, _with_plain_casts(inner))
         compile_fx.view_to_reshape(plain)
         plain.recompile()
         compiled = compile_graph(graph, examples, **options)

@@ -43,9 +43,15 @@ class Roofline:
         self.calls[kind] += 1
 
     def _charge_triton(self, kernel, args):
+        if kernel.fn.__name__.startswith("triton_tem") and "flex_attention" in kernel.fn.__name__:
+            return self._charge_attention(args[0], is_backward="backward" in kernel.fn.__name__)
         named = zip(kernel.triton_meta["signature"], args, strict=False)
         rewritten = [x for name, x in named if name.startswith("in_out")]
         self._charge(kernel.fn.__name__, bytes_of((args, rewritten)) / MEMORY)
+
+    def _charge_attention(self, q, is_backward):
+        flops = 2 * q.numel() * (q.size(2) if q.dim() == 4 else self.seq_len) * (2.5 if is_backward else 1)
+        self._charge("attention", flops / ATTENTION.get(q.size(-1), 400e12))
 
     def _charge_operator(self, name, args, results):
         if name in ("mm", "bmm", "addmm", "addmm_", "baddbmm", "_scaled_mm"):
@@ -54,9 +60,7 @@ class Roofline:
             self._charge("matmul", max(2 * a.numel() * b.size(-1) / speed, bytes_of((a, b, results)) / MEMORY))
         elif "attention" in name:
             is_backward = "backward" in name
-            q = args[1] if is_backward else args[0]
-            flops = 2 * q.numel() * (q.size(2) if q.dim() == 4 else self.seq_len) * (2.5 if is_backward else 1)
-            self._charge("attention", flops / ATTENTION.get(q.size(-1), 400e12))
+            self._charge_attention(args[1] if is_backward else args[0], is_backward)
         elif name == "embedding":
             self._charge(name, 2 * bytes_of(results) / MEMORY)
         else:

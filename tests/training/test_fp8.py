@@ -145,5 +145,8 @@ def test_a_plan_refuses_what_the_gpu_would(capsys, more, cause):
 
 
 def test_a_deepspeed_file_in_bf16_goes_with_fp8(capsys):
-    assert main(["plan", "--config=gpt_1b", "--gpus=8", "train.precision=fp8", "deepspeed.bf16.enabled=true", "--json"]) == 0
+    assert (
+        main(["plan", "--config=gpt_1b", "--gpus=8", "train.precision=fp8", "deepspeed.bf16.enabled=true", "--json"])
+        == 0
+    )
     assert json.loads(capsys.readouterr().out)["precision"] == "fp8"

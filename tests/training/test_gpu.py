@@ -11,6 +11,8 @@ from torch.nn.attention import SDPBackend
 
 from normlab.runs.folder import RunFolder
 from normlab.training import trainer
+from normlab.training.fp8 import Fp8Linear
+from normlab.util.devices import is_native
 from tests.support import ROOT, column, free_port, plain_loop, shell, spoil_steps, stored_tensors
 from tests.training.faults import write_in_the_background_until
 
@@ -135,14 +137,48 @@ def test_a_window_runs_on_a_flash_kernel(runs, compiled):
     assert_near_the_cpu(run, 2e-2)
 
 
-@pytest.mark.parametrize("kernel", ["math", "flash_attn"])
-def test_a_soft_cap_names_its_kernel(runs, kernel):
+SOFT_CAP = [*WINDOWS, "model.attention_softcap=0.5", "train.precision=bf16"]
+
+
+@pytest.mark.parametrize(("kernel", "compiled"), [("math", False), ("flash_flex", True), ("flash_attn", True)])
+def test_a_soft_cap_names_its_kernel(runs, kernel, compiled):
     if kernel == "flash_attn" and not importlib.util.find_spec("flash_attn"):
         pytest.skip("needs flash-attn")
-    choice = f"train.flash_attn={kernel == 'flash_attn'}".lower()
-    run = on_gpus(runs, *WINDOWS, *BF16_COMPILED, "model.attention_softcap=0.5", choice, "train.zero_stage=1")
-    assert run.summary()["attention_kernel"] == kernel
+    choice = [f"train.flash_attn={kernel == 'flash_attn'}".lower(), f"train.compile={compiled}".lower()]
+    run = on_gpus(runs, *SOFT_CAP, *choice, "train.zero_stage=1", patch=note_graph_breaks)
+    assert (run.summary()["attention_kernel"], column(run, "graph_breaks")[-1]) == (kernel, 0)
     assert_near_the_cpu(run, 2e-2)
+
+
+def test_flex_attention_stays_inside_documents_and_windows(runs, documents):
+    settings = [*SOFT_CAP, *documents, "train.flash_attn=false", "model.seq_len=160", "model.sliding_window=6"]
+    fused, written_out = (on_gpus(runs, *settings, f"train.compile={compiled}") for compiled in ("true", "false"))
+    assert fused.summary()["attention_kernel"] == "flash_flex"
+    for key in ("loss", "val_loss", "layer_grad_norm", "layer_residual_rms"):
+        np.testing.assert_allclose(column(fused, key)[:2], column(written_out, key)[:2], rtol=2e-2)
+
+
+@pytest.fixture
+def gpu_with_fp8():
+    if not is_native("fp8", torch.device("cuda")):
+        pytest.skip("needs a GPU with FP8")
+
+
+def test_fp8_products_equal_those_of_a_cpu(gpu_with_fp8):
+    layer, x, grad = Fp8Linear(32, 48, bias=False), torch.randn(64, 32), torch.randn(64, 48)
+    results = []
+    for device in ("cpu", "cuda"):
+        factors = x.to(device).requires_grad_(), layer.to(device).weight
+        y = layer(factors[0])
+        results.append([each.cpu() for each in (y, *torch.autograd.grad(y, factors, grad.to(device)))])
+    torch.testing.assert_close(*results, atol=2e-2, rtol=0)  # the rounding itself moves them by ten times that
+
+
+@pytest.mark.parametrize("layout", [[], *([f"train.zero_stage={stage}", *ACCUMULATING] for stage in (1, 3))], ids=str)
+def test_fp8_compiled_without_a_graph_break(runs, gpu_with_fp8, layout):
+    run = runs.train(*SHAPE, "train.precision=fp8", "train.compile=true", *layout, patch=note_graph_breaks)
+    assert (run.summary()["precision"], column(run, "graph_breaks")[-1]) == ("fp8", 0)
+    assert_near_the_cpu(run, 5e-2)
 
 
 def note_memory():

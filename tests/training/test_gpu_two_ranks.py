@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from normlab.util.devices import is_native
 from tests.support import column
 from tests.training.faults import KILLED, copy_gradients_to_the_host_late, die_at
 from tests.training.test_gpu import ACCUMULATING, BF16_COMPILED, OFFLOAD, SHAPE, assert_near_the_cpu
@@ -50,6 +51,15 @@ def on_one_card(runs, *overrides, patches=(), **options):
 )
 def test_bf16_compiled_equals_plain_pytorch(runs, layout):
     assert_near_the_cpu(on_one_card(runs, *BF16_COMPILED, *layout), 2e-2)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_fp8_compiled_is_near_plain_pytorch(runs, stage):
+    if not is_native("fp8", torch.device("cuda")):
+        pytest.skip("needs a GPU with FP8")
+    assert_near_the_cpu(
+        on_one_card(runs, "train.precision=fp8", "train.compile=true", f"train.zero_stage={stage}"), 5e-2
+    )
 
 
 def test_an_offloaded_gradient_is_divided_by_the_ranks_only_once_it_has_landed(runs):

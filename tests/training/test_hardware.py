@@ -36,7 +36,8 @@ THREE_B = ["model.n_layer=28", "model.d_model=3072", "model.n_head=24", "model.d
 @pytest.mark.parametrize(
     ("name", "changes", "gpus", "stage", "micro_batch_size"),
     [
-        ("gpt_124m", [], 1, 0, 64),
+        ("gpt_124m", [], 1, 1, 64),  # eight micro-batches repay bf16 weights
+        ("gpt_124m", ["train.batch_size=64"], 1, 0, 64),
         ("gpt_124m", [], 8, 1, 64),
         ("gpt_124m", ["train.micro_batch_size=2", "train.zero_stage=3"], 8, 3, 2),
         ("gpt_7b", THREE_B, 64, 1, 2),  # a micro-batch of 4 would fit in stage 2, and exchange four times

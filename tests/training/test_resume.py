@@ -213,3 +213,12 @@ def test_a_stored_run_keeps_its_mlp_width_when_a_shipped_config_rounds_it_to_64(
         run = runs.train(*settings, "model.d_ff_multiple=64", f"train.steps={steps}", name="run")
         assert (run.summary()["steps"], run.config().model.mlp_width) == (steps, 48)
     assert runs.train(*settings, "model.d_ff_multiple=64", "train.steps=1").config().model.mlp_width == 64
+
+
+def test_with_keep_0_a_run_resumes_and_ends_without_a_checkpoint(runs, capsys):
+    run = kill_and_resume(runs, [*SETTINGS, "checkpoint.keep=0", "monitor.sample_tokens=0"], 2)
+    starts = strict_json((run.path / "provenance.json").read_text())["starts"]
+    assert [start["after_step"] for start in starts] == [0, 6] and run.is_done() and len(column(run, "loss")) == 16
+    assert not list((run.path / "checkpoints").iterdir())
+    assert main(["export", str(run.path), "--out", str(runs.folder / "export")]) == 2
+    assert "checkpoint.keep" in capsys.readouterr().err

@@ -81,7 +81,7 @@ def check_kernel() -> str:
 
     from normlab.configs.schema import RunConfig
     from normlab.model.decoder import Decoder
-    from normlab.training.attention_kernels import KernelWatch, use_flash_attn_if_wanted
+    from normlab.training.attention_kernels import KernelWatch, use_fused_attention
     from normlab.training.hardware import choose_setup
     from normlab.util.devices import DTYPES, pick_device
 
@@ -89,7 +89,7 @@ def check_kernel() -> str:
     device = pick_device(0)
     setup = choose_setup(config, device, 0, 1, 1)
     model = Decoder(config.model, 8).to(device)
-    use_flash_attn_if_wanted(model, config, setup)
+    use_fused_attention(model, config, setup)
     watch = KernelWatch(config.model, setup)
     with watch.watching(), torch.autocast(device.type, DTYPES[setup.precision], enabled=setup.precision != "fp32"):
         model(torch.zeros(1, 16, dtype=torch.long, device=device))

@@ -78,7 +78,10 @@ def find_checkpoint(path: Path, checked: str | None = "model") -> tuple[RunFolde
     folder = RunFolder.existing(path.resolve().parents[1] if is_checkpoint else path)
     paths = [path] if is_checkpoint else [folder.checkpoint_path(step) for step in reversed(folder.checkpoint_steps())]
     if not (paths and paths[0].is_dir()):
-        raise InputError(f"{path} has no checkpoint. Name one that exists, or train with a smaller checkpoint.every.")
+        raise InputError(
+            f"{path} has no checkpoint. Name one that exists, or train with a smaller checkpoint.every "
+            "and a checkpoint.keep above 0."
+        )
     for each in paths:
         if checked is None or not (damage := find_damage(each, checked)):
             checkpoint = Checkpoint(each)

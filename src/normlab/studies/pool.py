@@ -98,7 +98,7 @@ def estimated_bytes(config: RunConfig, card_bytes: float) -> float:
     from normlab.training.layout import own_layout
 
     config = with_pretrained_shape(config)
-    precision = "fp32" if config.requested_precision == "fp32" else "fp16"  # which needs no less than bf16
+    precision = config.requested_precision or "bf16"
     footprint = Footprint(config, expected_vocab_size(config.data), "cuda", precision, 1)
     return footprint.peak_bytes(*own_layout(footprint, card_bytes)) + footprint.overhead_bytes
 
@@ -226,10 +226,14 @@ def _clear_error(folder: RunFolder, containing: str = "") -> None:
 
 
 def process_context() -> Any:
-    """Forking after the imports saves each run several seconds, but CUDA does not survive a fork."""
-    if visible_gpus():
+    """Forking after the imports saves each run several seconds."""
+    gpus = visible_gpus()
+    # The imports look for a GPU. A CUDA context would not survive the fork, so they ask NVML, which cannot count MIG.
+    if any(gpu.name.startswith("MIG") for gpu in gpus):
         return multiprocessing.get_context("spawn")
-    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    if not gpus:
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([*SLOW_IMPORTS, __name__])
     return context

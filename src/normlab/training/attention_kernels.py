@@ -1,18 +1,21 @@
-"""The flash-attn package in place of SDPA, and finding out which attention kernel really ran."""
+"""The flash-attn package or FlexAttention in place of SDPA, and finding out which attention kernel really ran."""
 
 import importlib.util
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from normlab.configs.model_schema import ModelConfig
 from normlab.configs.schema import RunConfig
-from normlab.model.attention import Attention, CausalSDPA, Scope
+from normlab.model.attention import Attention, CausalSDPA, Scope, capped_attention, seen_keys, soft_capped, ungrouped
 from normlab.model.decoder import Decoder
+from normlab.monitor.decoder_measures import LOGITS_AT_ONCE
+from normlab.training.compiling import FLEX_HEAD_SIZES, fuses_soft_cap
 from normlab.training.hardware import Setup
 from normlab.util import torch_internals
 from normlab.util.devices import is_native
@@ -56,13 +59,52 @@ class FlashAttention(CausalSDPA):
         return mixed.unflatten(0, (batch, time)).transpose(1, 2)
 
 
-def use_flash_attn_if_wanted(model: Decoder, config: RunConfig, setup: Setup) -> None:
+class FlexAttention(CausalSDPA):
+    """Attention with a soft cap, which SDPA's kernels lack. Compiled, it is one kernel that never holds the logits."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return self._in_parts(q, k, v, scope)
+        batch, heads, time, _ = q.shape
+        documents = None if scope.documents is None else scope.documents.numbers
+
+        def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            seen = key <= query
+            if self.window:
+                seen = seen & (query - key < self.window)
+            if documents is not None:
+                seen = seen & (documents[row, query] == documents[row, key])
+            return seen
+
+        def cap(logit: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return soft_capped(logit, self.softcap)
+
+        blocks = create_block_mask(sees, None if documents is None else batch, None, time, time, q.device)
+        mixed: Any = flex_attention(q, k, v, cap, blocks, enable_gqa=heads != k.size(1))
+        return mixed
+
+    def _in_parts(self, q: Tensor, k: Tensor, v: Tensor, scope: Scope) -> Tensor:
+        """The same written out, for the monitor's eager pass. A few queries at a time keep the logits small."""
+        batch, heads, time, _ = q.shape
+        queries = max(LOGITS_AT_ONCE[q.device.type] // (batch * heads * time), 1)
+        seen = seen_keys(q, k, scope, self.window)
+        q, k, v = ungrouped(q, k, v)
+        parts = zip(q.split(queries, 2), seen.split(queries, -2), strict=True)
+        return torch.cat([capped_attention(part, k, v, mask, self.softcap or 0, 0.0) for part, mask in parts], 2)
+
+
+def use_fused_attention(model: Decoder, config: RunConfig, setup: Setup) -> None:
+    """Swaps in the flash-attn package or FlexAttention, where one of them does better than SDPA."""
+    kind: type[CausalSDPA]
     if wants_flash_attn(config, setup):
-        for module in model.modules():
-            if isinstance(module, Attention):
-                module.sdpa = FlashAttention(
-                    config.model.attention_drop_rate, module.window, config.model.attention_softcap
-                )
+        kind = FlashAttention
+    elif setup.compile and fuses_soft_cap(config.model, setup.device.type):
+        kind = FlexAttention
+    else:
+        return
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.sdpa = kind(config.model.attention_drop_rate, module.window, config.model.attention_softcap)
 
 
 def wants_flash_attn(config: RunConfig, setup: Setup) -> bool:
@@ -129,9 +171,11 @@ class KernelWatch:
             yield
         ran = operators()
         # Blocks with a sliding window may take another kernel than the global ones.
-        kernels = dict.fromkeys(kernel for operator, kernel in _KERNELS.items() if operator in ran) or ["math"]
-        self.name = "+".join(kernels)
-        if all(kernel.startswith("flash") for kernel in kernels):
+        kernels = [kernel for operator, kernel in _KERNELS.items() if operator in ran]
+        if any("flex_attention" in operator for operator in ran):  # the compiler names its kernel after what it fused
+            kernels.append("flash_flex")
+        self.name = "+".join(dict.fromkeys(kernels)) or "math"
+        if all(kernel.startswith("flash") for kernel in self.name.split("+")):
             log.info(f"Attention kernel: {self.name}")
         else:
             log.warning(f"Attention runs on the {self.name} kernel, not a flash kernel: {self.reason()}.")
@@ -146,7 +190,10 @@ class KernelWatch:
     def reason(self) -> str:
         device = self.setup.device
         if self.model.attention_softcap:
-            return "only flash-attn on a GPU has one with model.attention_softcap"
+            return (
+                "model.attention_softcap has one only in a compiled run on a GPU, without dropout on the attention, "
+                f"and with heads of {FLEX_HEAD_SIZES.start} to {FLEX_HEAD_SIZES[-1]} channels"
+            )
         if device.type == "cpu":
             if self.model.attention_drop_rate:
                 return "the CPU's flash kernel has no dropout. Set model.attention_dropout=0"

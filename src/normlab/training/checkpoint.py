@@ -170,6 +170,14 @@ class CheckpointWriter:
                     path.rename(path.with_suffix(f".abandoned-{secrets.token_hex(4)}"))
         self.group.barrier()
 
+    def discard_all(self) -> None:
+        """Deletes the checkpoints of a run that has ended, for `checkpoint.keep: 0`."""
+        self.wait()
+        if self.group.is_main:
+            for path in map(self.folder.checkpoint_path, self.folder.checkpoint_steps()):
+                _delete(path, path.with_name(f"{DRAFT_PREFIX}-{path.name}"))
+        self.group.barrier()
+
     def _new_draft_folder(self) -> Path:
         # A new name each time: NFS may resolve a used one to the checkpoint that it became.
         path = self.folder.checkpoint_path(0).with_name(
@@ -273,7 +281,7 @@ def _obsolete(steps: list[int], config: CheckpointConfig, onsets: list[int], nee
     limits = [*needed, *(divergence - 1 for divergence in onsets[:1] + onsets[-1:])]
     healthy = {max((step for step in steps if step <= limit), default=0) for limit in limits}
     lasting = {step for step in steps if config.keep_every and step % config.keep_every == 0}
-    return [step for step in steps[: -config.keep] if step not in healthy | lasting]
+    return [step for step in steps[: -max(config.keep, 1)] if step not in healthy | lasting]
 
 
 def _plan_files(state: TrainState) -> list[tuple[str, FileContents]]:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from normlab.configs.model_schema import ModelConfig
 from normlab.configs.schema import RunConfig
 from normlab.training.loss import Objective
 from normlab.util import torch_internals
@@ -29,6 +30,7 @@ COMPILING_S = 20
 ONE_GRAPH_BLOCKS = 16  # its time to compile grows with the depth
 GRAPHED_ACTIVATIONS = 1 << 21  # up to this many in a block's input, a GPU waits for its kernels to be launched
 GRAPHED_BLOCKS = 100  # each is recorded apart, and torch gives up at 128
+FLEX_HEAD_SIZES = range(16, 257)
 
 CPU_OPTIONS: Json = {
     "cpp_wrapper": True,  # Python between the kernels would cost what fusing them saves
@@ -80,12 +82,20 @@ def _missing_tool() -> str | None:
     return None if Path(sysconfig.get_path("include"), "Python.h").is_file() else "Python's headers (python3-dev)"
 
 
+def fuses_soft_cap(model: ModelConfig, device: str) -> bool:
+    """Whether the model, once compiled, can run its soft-capped attention on FlexAttention, which has no dropout."""
+    fits = model.head_size in FLEX_HEAD_SIZES and not model.attention_drop_rate
+    return bool(model.attention_softcap) and device == "cuda" and fits
+
+
 def uses_cuda_graphs(config: RunConfig, device: torch.device, stage: int, micro_batch_size: int) -> bool:
     """A graph replays fixed shapes into fixed memory, which a second micro-batch would overwrite."""
     train = config.train
     is_small = _activations(config) <= GRAPHED_ACTIVATIONS and config.model.n_layer <= GRAPHED_BLOCKS
     is_one_pass = micro_batch_size == train.batch_size and not train.activation_checkpointing
     has_other_inputs = train.document_mask or config.optim.qk_clip
+    if fuses_soft_cap(config.model, device.type):  # neither a replayed graph nor an eager pass would show its kernel
+        return False
     return device.type == "cuda" and stage == 0 and is_small and is_one_pass and not has_other_inputs
 
 

@@ -14,7 +14,7 @@ from normlab.model.decoder import build_block
 from normlab.model.init import describe_parameters
 from normlab.model.roles import ParameterInfo
 from normlab.monitor.decoder_measures import LOGITS_AT_ONCE
-from normlab.training.compiling import should_compile
+from normlab.training.compiling import fuses_soft_cap, should_compile
 from normlab.training.costs import flops_per_token
 from normlab.training.cpu_kernels import use_cpu_kernels
 from normlab.training.fp8 import precision_beside, refuse_shapes_without_fp8
@@ -152,7 +152,8 @@ class Footprint:
         blocks = model.n_layer * self._streams * stream + block if recompute else model.n_layer * block
         if self.device == "cpu" and model.n_layer * stream < LARGE_STREAM_BYTES:
             blocks *= HEAP_SLACK
-        if model.attention_softcap and self.config.train.flash_attn is not True:
+        is_fused = self.config.train.flash_attn is True or (is_compiled and fuses_soft_cap(model, self.device))
+        if model.attention_softcap and not is_fused:
             blocks += WRITTEN_OUT_BYTES * tokens * model.n_head * model.seq_len
         monitor = 16 * min(tokens * model.n_head * model.seq_len, LOGITS_AT_ONCE[self.device])
         logits = min(tokens, tokens_at_once(self.vocab_size, self.device)) * self.vocab_size

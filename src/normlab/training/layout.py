@@ -14,10 +14,12 @@ from normlab.training.plugin_checks import traits_of
 from normlab.training.preflight import MICRO_BATCH_TOKENS, choose_micro_batch_size
 
 GPU_MICRO_BATCH_TOKENS = 65_536  # a larger one gains under 0.5%
-# These three only rank the layouts.
+# These only rank the layouts.
 SPEED = Speed(0.4 * GPUS[DEFAULT_GPU].tflops * 1e12)
 RECOMPUTING_COST = 4 / 3  # a second forward pass
 MICRO_BATCH_COST_TOKENS = 300  # reading the weights and the gradient's sum takes as long as this many tokens do
+CASTING_COST_TOKENS = 660  # more, for a micro-batch that casts fp32 weights to bf16 and their gradients back
+MASTER_COPY_COST_TOKENS = 1200  # more, for a step that moves all gradients and weights to and from a master copy
 
 
 class Layout(NamedTuple):
@@ -72,7 +74,13 @@ def traffic_bytes(layout: Layout, footprint: Footprint) -> float:
 def _step_seconds(layout: Layout, footprint: Footprint, link_gb_per_s: float | None) -> float:
     config = footprint.config
     seconds = SPEED.step_seconds(config, footprint.flops_per_token, footprint.ranks)
-    seconds *= 1 + MICRO_BATCH_COST_TOKENS / (layout.micro_batch_size * config.model.seq_len)
+    micro_batch_tokens = layout.micro_batch_size * config.model.seq_len
+    overhead = MICRO_BATCH_COST_TOKENS / micro_batch_tokens
+    if has_bf16_weights(config, footprint.precision, layout.zero_stage):
+        overhead += MASTER_COPY_COST_TOKENS / config.batch_tokens
+    elif footprint.precision == "bf16":
+        overhead += CASTING_COST_TOKENS / micro_batch_tokens
+    seconds *= 1 + overhead
     seconds *= RECOMPUTING_COST if layout.recompute else 1
     link = 1e9 * (link_gb_per_s or assumed_link_gb_per_s(footprint.ranks))
     return seconds + traffic_bytes(layout, footprint) / link
@@ -84,8 +92,10 @@ def _stages(footprint: Footprint) -> list[int]:
         return [3]
     if config.offloads("optimizer"):
         return [2]
-    if footprint.ranks == 1 or (config.optim.plugin_sha256 and not traits_of(config.optim).is_element_wise):
+    if config.optim.plugin_sha256 and not traits_of(config.optim).is_element_wise:
         return [0]
+    if footprint.ranks == 1:  # it has nothing to shard, but stage 1 brings bf16 weights
+        return [0, 1] if footprint.device == "cuda" else [0]
     # Stage 0 exchanges gradients only after the backward pass; on GPUs the others overlap the two.
     return [1, 2, 3] if footprint.device == "cuda" else [0, 1, 2, 3]
 

@@ -67,7 +67,7 @@ def _train_until_divergence(trainer: "Trainer") -> Summary | Start:
         if schedule is None:
             if not gave_up:
                 recorder.add_val_loss(mean_loss(engine, job.val_rows))
-            return recorder.finish(gave_up, is_past_recovery=True)
+            return trainer.conclude(is_past_recovery=True)
 
     return start_after(job, schedule.recoveries[-1].checkpoint, schedule)
 

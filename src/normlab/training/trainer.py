@@ -22,9 +22,10 @@ from normlab.runs.records import MetricsRow, Summary
 from normlab.runs.wandb_mirror import WandbMirror
 from normlab.training.attention_kernels import KernelWatch
 from normlab.training.checkpoint import CheckpointWriter, Start, TrainState, find_start, start_after
+from normlab.training.costs import count_parameters
 from normlab.training.distributed import ProcessGroup
 from normlab.training.evaluation import evaluate, split_rows
-from normlab.training.hardware import apply_setup, choose_setup, settled_precision, warn_of_larger_phases
+from normlab.training.hardware import Setup, apply_setup, choose_setup, settled_precision, warn_of_larger_phases
 from normlab.training.job import announce_outcome, owning_folder, require_shared_folder
 from normlab.training.launch import Launch, StopRequest
 from normlab.training.monitoring import StepMonitor, Stopwatch, profiling
@@ -89,7 +90,7 @@ def train(job: Job, launch: Launch, stop: StopRequest | None = None) -> int:
         with mirroring(job, group.is_main, metadata, start.earlier) as mirror, stop.listening():
             outcome = _train_phase(job, group, stop, metadata, mirror, start)
             while isinstance(outcome, Start):
-                _release_engine()
+                release_engine()
                 outcome = _train_phase(job, group, stop, metadata, mirror, outcome)
     return announce_outcome(job, launch, outcome)
 
@@ -99,12 +100,12 @@ def _train_phase(
 ) -> Summary | Start:
     """Each phase has an engine of its own, laid out for its batch and context, and starts as a resumed run does."""
     with explaining_exhaustion():
-        engine = _build_engine(job, group, start)
+        engine = build_engine(job, group, start, phase_setup(job, group, start.phase_index))
     metadata |= run_metadata(job, engine, start.schedule, start.phase_index)
     with (
         explaining_exhaustion(engine.micro_batch_size, engine.config.train.activation_checkpointing),
         closing(engine),
-        _without_full_collections(),
+        without_full_collections(),
     ):
         new_trainer = partial(Trainer, job, engine, stop, metadata, mirror)
         if job.config.train.recover:
@@ -113,21 +114,28 @@ def _train_phase(
             return trainer.run()
 
 
-def _build_engine(job: Job, group: ProcessGroup, start: Start) -> ZeroEngine:
+def phase_setup(job: Job, group: ProcessGroup, index: int) -> Setup:
+    """The precision and the layout that a phase of the job takes on these ranks."""
+    config = job.config.phase_configs[index]
+    vocab_size = job.corpus.tokenizer.vocab_size
+    params = count_parameters(config.model, vocab_size)
+    precision = settled_precision(config, job.folder, group)
+    host_ranks = group.ranks_on_this_host()
+    steps = job.config.phases[index].steps_until(config.train.steps)  # which must repay compiling
+    alone = config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
+    setup = choose_setup(alone, group.device, params, group.world_size, host_ranks, vocab_size, precision)
+    warn_of_larger_phases(job.config.phase_configs[index + 1 :], setup, vocab_size, group)
+    return setup
+
+
+def build_engine(job: Job, group: ProcessGroup, start: Start, setup: Setup) -> ZeroEngine:
     """The model under ZeRO, with the weights that the run starts from."""
     config = job.config.at_step(start.earlier.steps + 1)
     tokenizer = job.corpus.tokenizer
     parameters = describe_parameters(config.model, tokenizer.vocab_size)
-    params = sum(parameter.size for parameter in parameters.values())
     if absent := config.optim.groups.keys() - {parameter.role for parameter in parameters.values()}:
         raise InputError(f"The model has no parameter with the role {min(absent)}. Leave it out of optim.groups.")
-    precision = settled_precision(config, job.folder, group)
-    host_ranks = group.ranks_on_this_host()
-    steps = job.config.phases[start.phase_index].steps_until(config.train.steps)  # which must repay compiling
-    alone = config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
-    setup = choose_setup(alone, group.device, params, group.world_size, host_ranks, tokenizer.vocab_size, precision)
     apply_setup(config, setup)
-    warn_of_larger_phases(job.config.phase_configs[start.phase_index + 1 :], setup, tokenizer.vocab_size, group)
     end_id = tokenizer.end_id if config.train.document_mask else None
     return ZeroEngine(config, setup, group, parameters, start.weights(config, parameters), end_id)
 
@@ -205,6 +213,8 @@ class Trainer:
 
             if step_filter.gave_up:  # the loss or the gradient has stayed non-finite
                 return
+            if self.has_ended and not config.checkpoint.keep:
+                return
             if self.has_ended or ends_phase or self.must_stop:
                 self.save(step, in_background=False)
                 return
@@ -224,12 +234,18 @@ class Trainer:
     def finish(self) -> Summary | Start:
         """The run's summary, or where its next phase starts."""
         self.checkpoints.wait()
-        gave_up = self.state.step_filter.gave_up
-        if self.has_ended or gave_up:
-            return self.recorder.finish(gave_up)
+        if self.has_ended or self.state.step_filter.gave_up:
+            return self.conclude()
         if self.must_stop:
             return self.recorder.summarise("interrupted")
         return start_after(self.job, len(self.recorder.history), self.schedule)
+
+    def conclude(self, is_past_recovery: bool = False) -> Summary:
+        """Judges a run that has ended, and writes its summary."""
+        if not self.config.checkpoint.keep:
+            self.recorder.flush()
+            self.checkpoints.discard_all()  # first, so that a post-mortem names none of them
+        return self.recorder.finish(self.state.step_filter.gave_up, is_past_recovery)
 
     # One step
 
@@ -357,7 +373,7 @@ def _build_optimizer(engine: ZeroEngine) -> ShardOptimizer:
     return ShardOptimizer(config, engine.shards, muon)
 
 
-def _release_engine() -> None:
+def release_engine() -> None:
     """The next phase needs the memory of the last, and compiles for shapes of its own."""
     torch.compiler.reset()
     gc.collect()
@@ -365,7 +381,7 @@ def _release_engine() -> None:
 
 
 @contextmanager
-def _without_full_collections() -> Iterator[None]:
+def without_full_collections() -> Iterator[None]:
     """A full garbage collection would walk every imported object, and stall a step for a quarter of a second."""
     thresholds = gc.get_threshold()
     gc.freeze()

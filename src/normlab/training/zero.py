@@ -15,7 +15,7 @@ from normlab.configs.schema import RunConfig
 from normlab.model.decoder import Decoder
 from normlab.model.init import derive_seed
 from normlab.model.roles import ParameterInfo
-from normlab.training.attention_kernels import use_flash_attn_if_wanted
+from normlab.training.attention_kernels import use_fused_attention
 from normlab.training.compiling import compile_model, is_one_graph
 from normlab.training.cpu_kernels import use_cpu_kernels
 from normlab.training.distributed import ProcessGroup
@@ -66,7 +66,7 @@ class ZeroEngine:
             settings = build_deepspeed_config(config, setup, self.params, parameters.values())
 
         self.model = build_unfilled(config, parameters["embed.weight"].shape[0], setup, settings)
-        use_flash_attn_if_wanted(self.model, config, setup)
+        use_fused_attention(self.model, config, setup)
         if setup.fp8:
             use_fp8(self.model)
         if setup.device.type == "cpu":
