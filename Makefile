@@ -40,7 +40,7 @@ WORKERS = $$(python -c "import xdist" 2>/dev/null && echo "-n 4")
 
 gpu-tests: links
 	@$(REQUIRE_GPU)
-	python -m pytest $(WORKERS) -q -rs tests/training/test_gpu.py --junitxml $(GPU_RESULTS)/tests.xml
+	python -m pytest $(WORKERS) -q -rs $(GPU_TESTS) --junitxml $(GPU_RESULTS)/tests.xml
 
 gpu-bench: links
 	@$(REQUIRE_GPU)

@@ -5,7 +5,6 @@
 `python`, `torchrun` and `srun` start it too.
 """
 
-import argparse
 import sys
 from collections.abc import Sequence
 
@@ -16,11 +15,8 @@ from normlab.util.console import Parser, run_command
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("train", __doc__)
     parser.add_config()
-    parser.add_argument("--deepspeed_config", metavar="FILE", help="JSON to merge into the generated DeepSpeed config")
+    parser.add_launcher_flags()
     parser.add_argument("--prepare-only", action="store_true", help="check the config and prepare its data; no GPU")
-    # Launchers and their users' habits add these.
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
-    parser.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)
 
     launch = Launch.from_environment()
     with exit_on_sigusr1(speaks=launch.rank == 0), launch.log_on_rank_zero():

@@ -133,6 +133,11 @@ def _latest(source: str, key: str, is_commit: bool, ask: Ask) -> list[SourceFile
     return files
 
 
+def has_listings() -> bool:
+    """Whether any dataset was ever listed into this cache. If none was, none is prepared there."""
+    return any(cache_folder().glob("hub-*.json"))
+
+
 def _unpinned_listing(key: str) -> Path:
     """Version 1 wrote this at each start. It is never overwritten, since the runs of that version have no pin."""
     return cache_folder() / f"hub-{key}.json"

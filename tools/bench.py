@@ -1,4 +1,4 @@
-"""Time a config's training step on one device: beside transformers, and with one setting changed at a time."""
+"""Time a config's training step on one device: beside other trainers, and with one setting changed at a time."""
 
 import json
 import sys
@@ -10,21 +10,30 @@ from normlab.util.console import Parser, between, listing, run_command
 from normlab.util.errors import suggest
 
 FORMAT_VERSION = 1
-PARTS = ("transformers", "placement", "norm", "design", "zero", "monitor")
+PARTS = ("transformers", "placement", "norm", "design", "zero", "fp8", "monitor")
+CHECKOUTS = {"nanogpt": "model.py", "nanochat": "nanochat/gpt.py"}  # each peer, and a file by which to know its folder
 DEFAULT_CONFIG = "shakespeare_nanogpt"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("bench", __doc__)
     parser.add_config(f"run config (default: {DEFAULT_CONFIG})", required=False)
-    parser.add_argument("--only", type=listing(str), default=PARTS, metavar="a,b", help=f"of {', '.join(PARTS)}")
+    parser.add_argument(
+        "--only", type=listing(str), default=PARTS, metavar="a,b", help=f"of {', '.join(PARTS)}; or none"
+    )
     parser.add_argument(
         "--seconds", type=between(0, 3600), default=1.5, metavar="S", help="per comparison; default: 1.5"
     )
+    for name in CHECKOUTS:
+        parser.add_argument(f"--{name}", type=Path, metavar="DIR", help=f"also run and time this checkout of {name}")
     parser.add_json()
     args = parser.parse_intermixed_args(argv)
-    if unknown := next((part for part in args.only if part not in PARTS), None):
+    if unknown := next((part for part in args.only if part not in (*PARTS, "none")), None):
         parser.error(f"--only cannot be {unknown}. {suggest(unknown, PARTS).rstrip('.')}")
+    checkouts = {name: getattr(args, name).expanduser().resolve() for name in CHECKOUTS if getattr(args, name)}
+    for name, folder in checkouts.items():
+        if not (folder / CHECKOUTS[name]).is_file():
+            parser.error(f"--{name} needs a checkout of {name}, and {folder} has no {CHECKOUTS[name]}")
 
     from normlab.configs.loading import load_config
     from normlab.training.preflight import preflight
@@ -35,8 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         ).config
 
         from normlab.perf.bench import benchmark
+        from normlab.perf.peers import trainers_of
 
-        result = benchmark(config, args.only, args.seconds, Path(scratch))
+        peers = trainers_of("transformers" in args.only, checkouts)
+        result = benchmark(config, peers, args.only, args.seconds, Path(scratch))
     print(json.dumps({"format_version": FORMAT_VERSION, **result.as_json()}) if args.json else result.as_text())
     return 0
 

@@ -27,7 +27,7 @@ COMMANDS = {
     "eval": "loss on a text, or accuracy on benchmark tasks",
     "plan": "a run's size, memory and GPU-hours",
     "bench": "time the training step",
-    "doctor": "check the install",
+    "doctor": "check the install, or test a planned run on its own ranks",
 }
 
 

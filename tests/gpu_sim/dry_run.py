@@ -58,14 +58,14 @@ def play_alone(ranks):
     ProcessGroup.ranks_on_this_host = lambda self: min(ranks, 8)
     zero.check_shards = lambda *_: None
     InitialWeights.__call__ = lambda self, name, shape: torch.empty(shape)
-    compute_gradients = trainer.Trainer._compute_gradients
+    compute_gradients = trainer.Trainer.compute_gradients
 
     def with_finite_totals(self, number, batch):
         totals = compute_gradients(self, number, batch)
         ones = np.ones_like(totals.grad_squares)
         return replace(totals, loss=10.0, unigram_loss=11.0, grad_squares=ones, must_stop=False, must_save=False)
 
-    trainer.Trainer._compute_gradients = with_finite_totals
+    trainer.Trainer.compute_gradients = with_finite_totals
 
 
 class Observer:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from normlab.cli import main
-from normlab.perf import doctor
+from normlab.perf.doctor import install
 
 
 @pytest.mark.slow
@@ -26,8 +26,8 @@ def test_doctor_passes_here(capsys):
 def test_doctor_names_the_cure(tmp_path, monkeypatch, capsys):
     (tmp_path / "file").touch()
     monkeypatch.setenv("NORMLAB_CACHE", str(tmp_path / "file/cache"))
-    monkeypatch.setattr(doctor.metadata, "requires", lambda _: ["torch>=99"])
-    monkeypatch.delitem(doctor.CHECKS, "Two ranks")
+    monkeypatch.setattr(install.metadata, "requires", lambda _: ["torch>=99"])
+    monkeypatch.delitem(install.CHECKS, "Two ranks")
     assert main(["doctor"]) == 2
     said = capsys.readouterr().out
     assert "pip install 'torch>=99'" in said and "Set NORMLAB_CACHE" in said and "ok      Attention kernel" in said

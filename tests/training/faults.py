@@ -9,6 +9,7 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from normlab.perf.doctor import cluster, speed
 from normlab.training import checkpoint, trainer
 
 KILLED = -signal.SIGKILL
@@ -73,3 +74,12 @@ def copy_gradients_to_the_host_late():
         setattr(zero, name, deferring(getattr(zero, name)))
     zero._wait_for_offload_copies = landing_first(zero._wait_for_offload_copies)
     get_accelerator().synchronize = landing_first(get_accelerator().synchronize)
+
+
+def hurry_the_doctor():
+    """No fault: `doctor` measures for a moment only."""
+    for device in ("cpu", "cuda"):
+        cluster.MULTIPLYING_S[device] = 0.05
+        cluster.MATRIX_SIZE[device] = 128
+        cluster.EXCHANGED_ELEMENTS[device] = 1 << 16
+        speed.TIMED_S[device] = 0.0

@@ -12,9 +12,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from normlab.perf.doctor.report import DoctorReport
 from normlab.util.devices import is_native
-from tests.support import column
-from tests.training.faults import KILLED, copy_gradients_to_the_host_late, die_at
+from tests.support import column, start_ranks, wait_for
+from tests.training.faults import KILLED, copy_gradients_to_the_host_late, die_at, hurry_the_doctor
 from tests.training.test_gpu import ACCUMULATING, BF16_COMPILED, OFFLOAD, SHAPE, assert_near_the_cpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -77,3 +78,11 @@ def test_muon_is_killed_and_resumed(runs, layout):
     resumed = on_one_card(runs, *settings, name="resumed")
     alone = runs.train(*SHAPE, *muon, "train.tf32=false")  # one rank, in fp32, and never stopped
     np.testing.assert_allclose(column(resumed, "loss"), column(alone, "loss"), atol=2e-2, rtol=0)
+
+
+@pytest.mark.parametrize("layout", [["train.zero_stage=1"], ["train.zero_stage=3", OPTIMIZER]], ids=" ".join)
+def test_doctor_passes(runs, layout):
+    command = ["doctor", *runs.arguments(*SHAPE, *ACCUMULATING, *BF16_COMPILED, *layout), f"--out={runs.folder}/doctor"]
+    assert wait_for(start_ranks(command, 2, partial(share_the_card, hurry_the_doctor))) == [0, 0]
+    report = DoctorReport.read(runs.folder / "doctor")
+    assert report.passed and report.device == "cuda" and report.phases[0].attention_kernel.startswith("flash")

@@ -1,9 +1,12 @@
-"""A config timed against transformers, and against itself with one setting changed."""
+"""A config timed against other trainers, and against itself with one setting changed."""
 
 import logging
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -12,11 +15,13 @@ import torch
 from normlab.configs.loading import with_changes
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import RunConfig
-from normlab.perf.contenders import Contender, race, started, train_normlab, train_transformers
+from normlab.perf.contenders import Contender, Trainer, race, started, train_normlab
+from normlab.perf.peers import transformers_class
 from normlab.runs.folder import RunFolder
 from normlab.runs.writer import hardware, versions
 from normlab.training.compiling import pays_on_a_cpu
-from normlab.training.costs import GPUS, flops_per_token, gpu_named
+from normlab.training.costs import flops_per_token, gpu_memory, sheet_flops
+from normlab.training.fp8 import precision_beside
 from normlab.util.console import Table, counted, number
 from normlab.util.devices import DTYPES, pick_device
 from normlab.util.errors import InputError
@@ -24,14 +29,15 @@ from normlab.util.files import Json
 
 log = logging.getLogger(__name__)
 
-HEADLINE_FACTOR = 4  # the comparison with transformers runs this much longer than the others
+HEADLINE_FACTOR = 4  # a comparison with a peer runs this much longer than one with another setting
+SHARED_BELOW = 0.4  # of a GPU's memory. A larger model leaves no room for a second, and they are timed one by one
 _DESIGNS = (("model.norm", "dyt"), ("model.norm", "derf"), ("model.attention_gate", True), ("optim.qk_clip", 100.0))
 _METADATA_KEYS = ("params", "device", "precision", "zero_stage", "compiled", "threads", "micro_batch_size")
 
 
 @dataclass(frozen=True)
 class Timing:
-    architecture: str | None  # of a transformers model
+    architecture: str | None  # a peer's name, or the class of a transformers model
     tokens_per_s: float
     step_s: float
     peak_memory_mb: float
@@ -47,6 +53,23 @@ class Timing:
             number(self.share_of_peak, ".0%"),
             str(self.steps),
         ]
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Another trainer at the same shape."""
+
+    name: str
+    timing: Timing | None = None
+    speedup: float | None = None  # normlab's speed over its own
+    speedup_range: list[float] | None = None  # the lowest and the highest of single turns
+    error: str | None = None
+
+    def as_text(self) -> str:
+        if not self.speedup_range:
+            return f"{self.name} was not timed: {self.error}"
+        low, high = self.speedup_range
+        return f"normlab is {self.speedup:.2f} times as fast as {self.name}; single turns gave {low:.2f} to {high:.2f}."
 
 
 @dataclass(frozen=True)
@@ -72,10 +95,9 @@ class Benchmark:
     compiled: bool
     threads: int
     micro_batch_size: int
-    transformers: Timing | None
+    took_turns: bool  # else each was timed alone, one after the other
+    peers: list[Peer]
     costs: list[SettingCost]
-    speedup: float | None
-    speedup_range: list[float] | None  # the lowest and the highest of single turns
     normlab: Timing
     peak_flops: float | None
     hardware: Json
@@ -88,7 +110,11 @@ class Benchmark:
         def present(pairs: list[tuple[str, object]]) -> Json:
             return {key: value for key, value in pairs if value is not None or key not in optional}
 
-        return asdict(self, dict_factory=present)
+        result = asdict(self, dict_factory=present)
+        # The comparison with transformers also stands at the top.
+        first: Json = next((peer for peer in result["peers"] if peer["name"] == "transformers"), {})
+        ratios = {key: first[key] for key in ("speedup", "speedup_range") if key in first}
+        return result | {"transformers": first.get("timing")} | ratios
 
     def as_text(self) -> str:
         headline = (
@@ -96,22 +122,19 @@ class Benchmark:
             f"ZeRO {self.zero_stage}, {counted(self.threads, 'thread')}{', compiled' if self.compiled else ''}"
         )
         header = ["", "tokens/s", "s a step", "peak MB", "of the matmul peak", "steps timed"]
-        parts = [
-            headline,
-            Table(header, [side.cells() for side in (self.normlab, self.transformers) if side]).as_text(),
-        ]
-        if self.speedup_range:
-            low, high = self.speedup_range
-            parts.append(
-                f"normlab runs at {self.speedup:.2f} times its speed; single turns gave {low:.2f} to {high:.2f}."
-            )
+        timings = filter(None, [self.normlab, *(peer.timing for peer in self.peers)])
+        parts = [headline, Table(header, [timing.cells() for timing in timings]).as_text()]
+        if self.peers:
+            parts.append("\n".join(peer.as_text() for peer in self.peers))
         if self.costs:
             rows = [cost.cells() for cost in self.costs]
             parts.append(Table(["with", "step time, relative", "peak MB"], rows).as_text())
         return "\n\n".join(parts)
 
 
-def benchmark(config: RunConfig, parts: Sequence[str], seconds: float, scratch: Path) -> Benchmark:
+def benchmark(
+    config: RunConfig, peers: Mapping[str, Trainer], parts: Sequence[str], seconds: float, scratch: Path
+) -> Benchmark:
     endless: Json = {
         "train.steps": 10**9,
         "train.phases": [],
@@ -123,57 +146,86 @@ def benchmark(config: RunConfig, parts: Sequence[str], seconds: float, scratch: 
     if config.train.compile == "auto" and pick_device(0).type == "cpu" and not pays_on_a_cpu(config):
         endless["train.compile"] = False  # as in the run itself, which is not endless
     config = _changed(config, endless | quiet, scratch / "normlab")
-    with started(train_normlab, config) as ours:
+    with ExitStack() as running:
+        ours = running.enter_context(started(train_normlab, config))
         summary = RunFolder(Path(config.out_dir)).summary()
-        peak = _peak_flops(summary)
-        flops = flops_per_token(config.model, summary["vocab_size"])
-
-        def timing(contender: Contender, architecture: str | None = None) -> Timing:
-            step_s = fmean(contender.step_seconds)
-            tokens_per_s = config.batch_tokens / step_s
-            steps = len(contender.step_seconds) * contender.steps_per_turn
-            share_of_peak = tokens_per_s * flops / peak if peak else None
-            return Timing(architecture, tokens_per_s, step_s, contender.peak_memory_mb, steps, share_of_peak)
-
-        transformers = speedup = speedup_range = None
-        if "transformers" in parts:
-            same = {f"train.{key}": summary[key] for key in ("precision", "threads")}
-            with started(train_transformers, _changed(config, same, scratch / "transformers")) as theirs:
-                race([ours, theirs], HEADLINE_FACTOR * seconds)
-            transformers = timing(theirs, (scratch / "transformers.class").read_text())
-            speedup = fmean(theirs.step_seconds) / fmean(ours.step_seconds)
-            by_turn = [t / o for o, t in zip(ours.step_seconds, theirs.step_seconds, strict=True)]
-            speedup_range = [min(by_turn), max(by_turn)]
-        else:
+        takes_turns = summary["device"] == "cpu" or ours.peak_memory_mb * 2**20 < SHARED_BELOW * gpu_memory()
+        baseline = Baseline(ours, config, summary, _peak_flops(summary), takes_turns, scratch)
+        if not takes_turns:
             race([ours], HEADLINE_FACTOR * seconds)
-        normlab = timing(ours)
-        costs = [
-            _cost(ours, config, key, value, seconds, scratch / str(number))
-            for number, (key, value) in enumerate(_variations(config, summary, parts))
-        ]
+            running.close()
+        timed_peers = [baseline.against(name, trainer, HEADLINE_FACTOR * seconds) for name, trainer in peers.items()]
+        if not ours.step_seconds:
+            race([ours], HEADLINE_FACTOR * seconds)
+        normlab = baseline.timing(ours)  # from its turns with the last peer
+        costs = [baseline.cost_of(key, value, seconds) for key, value in _variations(config, summary, parts)]
     return Benchmark(
         **{key: summary[key] for key in _METADATA_KEYS},
-        transformers=transformers,
+        took_turns=takes_turns,
+        peers=timed_peers,
         costs=costs,
-        speedup=speedup,
-        speedup_range=speedup_range,
         normlab=normlab,
-        peak_flops=peak,
+        peak_flops=baseline.peak_flops,
         hardware=hardware(summary["device"]),
         versions=versions(),
     )
 
 
-def _cost(ours: Contender, config: RunConfig, key: str, value: object, seconds: float, folder: Path) -> SettingCost:
-    try:
-        with started(train_normlab, _changed(config, {key: value}, folder)) as other:
-            race([ours, other], seconds)
-    except InputError as error:
-        log.warning(f"{key}={value} was not timed: {error}")
-        return SettingCost(key, value, error=str(error))
-    ratio = fmean(other.step_seconds) / fmean(ours.step_seconds)
-    log.info(f"{key}={value}: {ratio:.2f} times the step time")
-    return SettingCost(key, value, ratio, other.peak_memory_mb)
+@dataclass(frozen=True)
+class Baseline:
+    """The config's own run, which each other contender is timed against."""
+
+    ours: Contender
+    config: RunConfig
+    summary: Json
+    peak_flops: float | None
+    takes_turns: bool
+    scratch: Path
+
+    def timing(self, contender: Contender, architecture: str | None = None) -> Timing:
+        step_s = fmean(contender.step_seconds)
+        tokens_per_s = self.config.batch_tokens / step_s
+        steps = len(contender.step_seconds) * contender.steps_per_turn
+        flops = tokens_per_s * flops_per_token(self.config.model, self.summary["vocab_size"])
+        share_of_peak = flops / self.peak_flops if self.peak_flops else None
+        return Timing(architecture, tokens_per_s, step_s, contender.peak_memory_mb, steps, share_of_peak)
+
+    def against(self, name: str, trainer: Trainer, seconds: float) -> Peer:
+        """A peer is compiled if normlab is, and then takes its micro-batch. An eager one needs smaller ones."""
+        summary = self.summary
+        same = {
+            "train.precision": precision_beside(summary["precision"], summary["device"]),
+            "train.threads": summary["threads"],
+            "train.compile": summary["compiled"],
+        }
+        if summary["compiled"]:
+            same["train.micro_batch_size"] = summary["micro_batch_size"]
+        try:
+            theirs = self._race(trainer, same, seconds)
+        except InputError as error:
+            return Peer(name, error=str(error))
+        ours = self.ours.step_seconds
+        pairs = zip(ours, theirs.step_seconds, strict=True) if self.takes_turns else product(ours, theirs.step_seconds)
+        by_turn = [their_s / our_s for our_s, their_s in pairs]
+        architecture = transformers_class(self.config.model)[0].architecture if name == "transformers" else name
+        speedup = fmean(theirs.step_seconds) / fmean(ours)
+        return Peer(name, self.timing(theirs, architecture), speedup, [min(by_turn), max(by_turn)])
+
+    def cost_of(self, key: str, value: object, seconds: float) -> SettingCost:
+        try:
+            other = self._race(train_normlab, {key: value}, seconds)
+        except InputError as error:
+            log.warning(f"{key}={value} was not timed: {error}")
+            return SettingCost(key, value, error=str(error))
+        ratio = fmean(other.step_seconds) / fmean(self.ours.step_seconds)
+        log.info(f"{key}={value}: {ratio:.2f} times the step time")
+        return SettingCost(key, value, ratio, other.peak_memory_mb)
+
+    def _race(self, trainer: Trainer, changes: Json, seconds: float) -> Contender:
+        folder = Path(tempfile.mkdtemp(dir=self.scratch), "run")
+        with started(trainer, _changed(self.config, changes, folder)) as other:
+            race([self.ours, other] if self.takes_turns else [other], seconds)
+        return other
 
 
 def _changed(config: RunConfig, changes: Json, folder: Path) -> RunConfig:
@@ -185,6 +237,7 @@ def _variations(config: RunConfig, summary: Json, parts: Sequence[str]) -> Itera
         "placement": ("model.placement", list(PLACEMENTS), config.model.placement),
         "norm": ("model.norm", ("rmsnorm", "layernorm"), config.model.norm),
         "zero": ("train.zero_stage", range(4), summary["zero_stage"]),
+        "fp8": ("train.precision", ("fp8",), summary["precision"]),
         "monitor": ("monitor.every", (0, 1), config.monitor.every),
     }
     for key, values, own in (axes[part] for part in parts if part in axes):
@@ -196,12 +249,12 @@ def _variations(config: RunConfig, summary: Json, parts: Sequence[str]) -> Itera
 def _peak_flops(summary: Json) -> float | None:
     """A GPU's is its data sheet's, in 16 bits. A CPU's is the best of some large matrix products."""
     if summary["device"] == "cuda":
-        name = gpu_named(torch.cuda.get_device_name())
-        return GPUS[name].tflops * 1e12 if name and summary["precision"] != "fp32" else None
+        return sheet_flops(torch.device("cuda")) if summary["precision"] != "fp32" else None
     torch.set_num_threads(summary["threads"])
+    dtype = DTYPES[precision_beside(summary["precision"], "cpu")]
     best = 0.0
     for size in (256, 512, 1024):
-        matrix, until = torch.randn(size, size).to(DTYPES[summary["precision"]]), time.perf_counter() + 0.3
+        matrix, until = torch.randn(size, size).to(dtype), time.perf_counter() + 0.3
         while (start := time.perf_counter()) < until:
             matrix @ matrix
             best = max(best, 2 * size**3 / (time.perf_counter() - start))

@@ -1,7 +1,6 @@
 """The trainers that are timed. They take turns on the hardware, so that its drift falls on all alike."""
 
 import contextlib
-import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,6 @@ from normlab.configs.schema import RunConfig
 from normlab.studies.pool import process_context
 from normlab.training.job import prepare_job
 from normlab.training.launch import Launch
-from normlab.training.preflight import choose_micro_batch_size, preflight
 from normlab.training.trainer import BEFORE_STEP, train
 from normlab.util.console import run_command
 from normlab.util.errors import InputError
@@ -110,51 +108,3 @@ def _train(trainer: Trainer, config: RunConfig, pipe: Any, log: Path, environmen
 def train_normlab(config: RunConfig, turnstile: TurnLock) -> None:
     BEFORE_STEP.append(lambda state, step: turnstile.wait())  # this process trains nothing else
     train(prepare_job(config, Launch()), Launch())
-
-
-def train_transformers(config: RunConfig, turnstile: TurnLock) -> None:
-    """Eager, with SDPA and fused AdamW. Where no stock class has the block, a Llama of the same size stands in."""
-    import torch
-    import transformers
-
-    from normlab.hf.export.weights import choose_class, plain_config
-    from normlab.hf.stock_classes import BY_MODEL_TYPE
-    from normlab.training.schedule import learning_rate
-    from normlab.util.devices import DTYPES, pick_device
-
-    job = preflight(config, 1)
-    device = pick_device(0)
-    dtype = DTYPES[config.train.precision]
-    if stock := choose_class(config.model)[0]:
-        shape = (plain_config(config.model) or config.model).model_copy(update=stock.forced)
-    else:
-        width = config.model.mlp_width if config.model.mlp == "swiglu" else config.model.mlp_width * 2 // 3
-        stock = BY_MODEL_TYPE["llama"]
-        shape = config.model.model_copy(update={"d_ff": width})
-    Path(f"{config.out_dir}.class").write_text(stock.architecture)
-    settings = stock.settings(shape) | dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    settings |= {"vocab_size": job.corpus.tokenizer.vocab_size, "tie_word_embeddings": shape.tie_embeddings}
-    torch.set_num_threads(int(config.train.threads))
-    torch.set_float32_matmul_precision("high" if config.train.tf32 and device.type == "cuda" else "highest")
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(stock.model_type, **settings)
-    )
-    model.to(device).train()
-    if config.train.activation_checkpointing:
-        model.gradient_checkpointing_enable()
-    optimizer = torch.optim.AdamW(model.parameters(), betas=config.optim.betas, fused=True)
-    scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)
-    for step in itertools.count(1):
-        turnstile.wait()
-        micro_batches = torch.from_numpy(job.batches.rows(step)).to(device).split(choose_micro_batch_size(config, 1))
-        for rows in micro_batches:
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                logits = model(rows[:, :-1], use_cache=False).logits
-                loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
-            scaler.scale(loss / len(micro_batches)).backward()
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), config.optim.clip or torch.inf)
-        optimizer.param_groups[0]["lr"] = learning_rate(config, step)
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()

@@ -57,6 +57,7 @@ class Plan:
     traffic_gb_per_step: float  # that a rank sends
     link_gb_per_s: float | None
     traffic_gpu_hours: float | None  # on top of `gpu_hours`, if none of it overlaps the computing
+    is_measured: bool = False  # by `doctor`. `gpu_hours` then include the traffic, the evaluations and the saves
     # With train.phases, each one's plan. The figures above are then sums, or those of the largest phase.
     phases: list["PhasePlan"] = field(default_factory=list)
 
@@ -72,7 +73,12 @@ class Plan:
         }
         if self.overhead_gb:
             lines["And besides"] = f"{self.overhead_gb:.2g} GB, assumed, for the context, workspaces, NCCL and saving"
-        if hours := self.gpu_hours:
+        if (hours := self.gpu_hours) and self.is_measured:
+            lines["Measured"] = f"{self.tokens / hours * self.gpus / 3600:,.0f} tokens/s, with evaluations and saves"
+            lines["Rank-hours" if self.overhead_gb == 0 else "GPU-hours"] = (
+                f"{hours:,.2f}, or {hours / self.gpus:,.2f} hours"
+            )
+        elif hours:
             lines["GPU-hours"] = f"{hours:,.2f}, or {hours / self.gpus:,.2f} hours, if MFU is {self.mfu:.0%}"
         if self.gpus > 1:
             lines["Traffic"] = self._traffic()

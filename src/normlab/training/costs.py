@@ -79,6 +79,12 @@ def gpu_named(device_name: str) -> str | None:
     return next((name for name in GPUS if set(name.upper().split("-")) <= words), None)
 
 
+def sheet_flops(device: torch.device) -> float | None:
+    """The device's peak FLOP/s in 16 bits, which MFU is measured against. None without a data sheet."""
+    name = gpu_named(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return GPUS[name].tflops * 1e12 if name else None
+
+
 def gpu_memory(device: torch.device | int | None = None) -> float:
     """In bytes. No more than its data sheet's, so that a run takes the layout that was planned from the sheet."""
     card = torch.cuda.get_device_properties(device)

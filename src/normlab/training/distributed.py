@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,7 @@ from normlab.util.devices import pick_device
 from normlab.util.errors import InputError
 
 DEFAULT_TIMEOUT_MINUTES = TrainConfig().timeout_minutes
+RESUMING = "The same command resumes from the last checkpoint."
 _NCCL_FAULT = re.compile(r"nccl(SystemError|UnhandledCudaError|InternalError|InvalidUsage|InvalidArgument)")
 _PEER_IS_GONE = re.compile(r"connection (reset|closed|refused|abort)|remote (peer|process)|broken pipe", re.IGNORECASE)
 
@@ -33,7 +35,10 @@ class ProcessGroup(Ranks):
 
     @classmethod
     @contextmanager
-    def joined(cls, launch: Launch, timeout_minutes: float = DEFAULT_TIMEOUT_MINUTES) -> Iterator["ProcessGroup"]:
+    def joined(
+        cls, launch: Launch, timeout_minutes: float = DEFAULT_TIMEOUT_MINUTES, then: str = RESUMING
+    ) -> Iterator["ProcessGroup"]:
+        """`then` tells the user what to do once another rank is lost."""
         launch.export()
         device = pick_device(launch.local_rank)
         is_ours = not dist.is_initialized()
@@ -53,8 +58,7 @@ class ProcessGroup(Ranks):
                 raise
             reason = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0].splitlines()[0]
             raise LostRank(
-                f"It lost another rank ({reason}). The same command resumes from the last checkpoint. "
-                "If that rank was only slow, raise train.timeout_minutes."
+                f"It lost another rank ({reason}). {then} If that rank was only slow, raise train.timeout_minutes."
             ) from None
         if is_ours or launch.world_size > 1:  # NCCL warns at the exit of even a lone rank that keeps its group
             dist.destroy_process_group()
@@ -69,6 +73,13 @@ class ProcessGroup(Ranks):
         values = torch.zeros(self.world_size, dtype=torch.int64, device=self.device)
         values[self.rank] = value
         return self.sum(values).tolist()
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Every rank's `value`, of any type that pickles, on every rank."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def barrier(self) -> None:
         self.gather(0)

@@ -60,6 +60,11 @@ def settled_precision(config: RunConfig, folder: RunFolder, group: ProcessGroup)
     return PRECISIONS[group.gather(PRECISIONS.index(precision))[0]]
 
 
+def rank_memory(device: torch.device, host_ranks: int) -> float:
+    """The bytes that a rank has: its GPU's, or its share of the host's."""
+    return gpu_memory(device) if device.type == "cuda" else psutil.virtual_memory().total // host_ranks
+
+
 def choose_setup(
     config: RunConfig,
     device: torch.device,
@@ -76,7 +81,7 @@ def choose_setup(
         refuse_gpu_without_fp8(torch.cuda.get_device_name(device), is_native("fp8", device))
     if not is_native(precision, device):
         log.warning(f"This hardware only emulates {precision}, which is much slower than fp32.")
-    memory = gpu_memory(device) if on_gpu else psutil.virtual_memory().total // host_ranks
+    memory = rank_memory(device, host_ranks)
     config = eager_unless_tools_exist(config, device.type)
     footprint = Footprint(config, vocab_size or config.data.vocab_size, device.type, precision, world_size)
     layout = own_layout(footprint, memory)

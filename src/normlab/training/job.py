@@ -142,12 +142,17 @@ def prepare_job(config: RunConfig, launch: Launch) -> Job:
     end_with_the_launcher(speaks=launch.local_rank == 0)
     if launch.local_rank:
         import_module("torch")  # a head start for the node's first rank, which prepares the data and reports mistakes
-    if _plugins_of(config):
-        from normlab.training.plugin_checks import checked_with_plugins
-
-        config = checked_with_plugins(config, launch)
-    with settling_data(config, launch) as config:
+    with settling_data(with_checked_plugins(config, launch), launch) as config:
         return preflight(config, launch.world_size)
+
+
+def with_checked_plugins(config: RunConfig, launch: Launch) -> RunConfig:
+    """Tries out the config's plug-ins. A config without any stays clear of torch."""
+    if not _plugins_of(config):
+        return config
+    from normlab.training.plugin_checks import checked_with_plugins
+
+    return checked_with_plugins(config, launch)
 
 
 @contextmanager
@@ -163,11 +168,11 @@ def owning_folder(job: Job, launch: Launch) -> Iterator[None]:
             yield
 
 
-def require_shared_folder(job: Job, group: "ProcessGroup") -> None:
+def require_shared_folder(folder: Path, group: "ProcessGroup", setting: str = "out_dir") -> None:
     """By a file with a new name, since each node may have an old folder of its own at that path."""
     if group.world_size == 1:
         return
-    mark = job.folder.path / f".shared-{group.gather(secrets.randbits(62))[0]}"
+    mark = folder / f".shared-{group.gather(secrets.randbits(62))[0]}"
     if group.is_main:
         mark.touch()
     group.barrier()
@@ -178,7 +183,7 @@ def require_shared_folder(job: Job, group: "ProcessGroup") -> None:
     if group.is_main:
         mark.unlink()
     if not is_shared:
-        raise InputError(f"Some nodes cannot see {job.folder.path}. Put out_dir on a disk that all nodes share.")
+        raise InputError(f"Some nodes cannot see {folder}. Put {setting} on a disk that all nodes share.")
 
 
 def announce_outcome(job: Job, launch: Launch, summary: Summary) -> int:

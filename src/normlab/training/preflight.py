@@ -60,6 +60,7 @@ class Job:
     named_validation: dict[str, np.ndarray] = field(default_factory=dict)
     tasks: list[Task] = field(default_factory=list)
     model_type: str | None = None  # of the Hugging Face model that it trains on from
+    is_trial: bool = False  # a few steps that `normlab doctor` takes, without a progress bar
 
     @cached_property
     def val_rows(self) -> np.ndarray:

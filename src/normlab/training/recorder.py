@@ -21,7 +21,7 @@ from normlab.runs.records import Summary
 from normlab.runs.study_folder import SWEEP_FILE
 from normlab.runs.wandb_mirror import Address, WandbMirror
 from normlab.runs.writer import EarlierSteps, RunWriter
-from normlab.training.costs import GPUS, flops_per_token, gpu_named
+from normlab.training.costs import flops_per_token, sheet_flops
 from normlab.training.distributed import ProcessGroup
 from normlab.training.preflight import Job
 from normlab.training.schedule import RunSchedule
@@ -46,7 +46,8 @@ class Recorder(RunWriter):
         super().__init__(job.folder, job.config, metadata, past, writes)
         if writes:
             self._write_tokenizer(is_new_run=not past.steps)
-            self.bar = progress_bar(job.folder.path.name, total=job.config.train.steps, initial=past.steps, unit="step")
+            counts = {"total": job.config.train.steps, "initial": past.steps}
+            self.bar = progress_bar(job.folder.path.name, **counts, unit="step", disable=job.is_trial)
 
     def _write_tokenizer(self, is_new_run: bool) -> None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -162,9 +163,8 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule, phase_inde
 
 
 def _peak_flops(engine: ZeroEngine) -> float | None:
-    device = engine.setup.device
-    name = gpu_named(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-    return GPUS[name].tflops * 1e12 * engine.group.world_size if name else None
+    of_a_rank = sheet_flops(engine.setup.device)
+    return of_a_rank * engine.group.world_size if of_a_rank else None
 
 
 def _shared_bigram_loss(job: Job, group: ProcessGroup, val_rows: np.ndarray) -> float:

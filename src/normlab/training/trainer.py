@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from normlab.configs.schema import RunConfig
 from normlab.data.batches import Batches, mean_unigram_loss
 from normlab.diagnostics.alarms import SpikeDetector, is_hopeless
 from normlab.model.init import describe_parameters
@@ -30,7 +31,7 @@ from normlab.training.job import announce_outcome, owning_folder, require_shared
 from normlab.training.launch import Launch, StopRequest
 from normlab.training.monitoring import StepMonitor, Stopwatch, profiling
 from normlab.training.muon import Muon
-from normlab.training.optim import LossScaler, ShardOptimizer, StepFilter, clip_factor, takes_muon
+from normlab.training.optim import LossScaler, Shard, ShardOptimizer, StepFilter, clip_factor, takes_muon
 from normlab.training.plugin_checks import traits_of
 from normlab.training.plugin_optimizer import PluginOptimizer
 from normlab.training.preflight import Job
@@ -84,7 +85,7 @@ def train(job: Job, launch: Launch, stop: StopRequest | None = None) -> int:
         return announce_outcome(job, launch, job.folder.summary())
 
     with owning_folder(job, launch), ProcessGroup.joined(launch, config.train.timeout_minutes) as group:
-        require_shared_folder(job, group)
+        require_shared_folder(job.folder.path, group)
         start = find_start(job, group)  # its own checkpoint, another run's, a trained model, or the seed
         metadata: Json = {}
         with mirroring(job, group.is_main, metadata, start.earlier) as mirror, stop.listening():
@@ -154,7 +155,9 @@ class Trainer:
         self.stop = stop
 
         scaler = LossScaler(config.train.loss_scale if engine.setup.precision == "fp16" else None)
-        self.state = TrainState(engine, _build_optimizer(engine), scaler, StepFilter())
+        sharing_ranks = engine.group.world_size if engine.setup.zero_stage else 1
+        optimizer = build_optimizer(engine.config, engine.setup, engine.shards, sharing_ranks)
+        self.state = TrainState(engine, optimizer, scaler, StepFilter())
         start.restore(self.state)
         self.phase_index = start.phase_index
         self.phase = config.phases[self.phase_index]
@@ -256,7 +259,7 @@ class Trainer:
         state = self.state
 
         batch = self.loader.batch(step)
-        totals = self._compute_gradients(step, batch)
+        totals = self.compute_gradients(step, batch)
         self.must_stop = totals.must_stop
         self.must_save = totals.must_save
 
@@ -287,7 +290,7 @@ class Trainer:
         state.scaler.update(skipped)
         return row
 
-    def _compute_gradients(self, step: int, batch: Batch) -> Totals:
+    def compute_gradients(self, step: int, batch: Batch) -> Totals:
         """The forward and backward pass of each micro-batch. The engine averages the gradients over the ranks."""
         engine = self.engine
         group = engine.group
@@ -356,21 +359,21 @@ class BatchLoader:
         return Batch(micro_batches, mean_unigram_loss(rows, self.unigram_losses))
 
 
-def _build_optimizer(engine: ZeroEngine) -> ShardOptimizer:
-    config = engine.config
-    setup = engine.setup
-    ranks = engine.group.world_size if setup.zero_stage else 1
+def build_optimizer(
+    config: RunConfig, setup: Setup, shards: list[Shard], ranks: int, kind: type[ShardOptimizer] = ShardOptimizer
+) -> ShardOptimizer:
+    """`ranks` is the number that share each parameter, and `kind` steps the built-in optimizers."""
     if config.optim.plugin_sha256:
         traits = traits_of(config.optim, setup.device)
         if ranks > 1 and not traits.is_element_wise:
             raise InputError(f"The optimizer {config.optim.name} needs whole tensors. Set train.zero_stage=0.")
-        return PluginOptimizer(config, engine.shards, traits, ranks)
+        return PluginOptimizer(config, shards, traits, ranks)
     if config.optim.name != "muon":
-        return ShardOptimizer(config, engine.shards)
-    matrices = [shard for shard in engine.shards if takes_muon(config.optim, shard.parameter)]
+        return kind(config, shards)
+    matrices = [shard for shard in shards if takes_muon(config.optim, shard.parameter)]
     dtype = torch.bfloat16 if setup.precision != "fp32" and is_native("bf16", setup.device) else torch.float32
     muon = Muon(config.optim, matrices, ranks, setup.device, dtype, config.model.width_ratio)
-    return ShardOptimizer(config, engine.shards, muon)
+    return kind(config, shards, muon)
 
 
 def release_engine() -> None:

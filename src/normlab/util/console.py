@@ -51,8 +51,18 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--config", required=required, metavar="FILE", help=f"a {what}: a path or a shipped name")
         self.add_argument("overrides", nargs="*", metavar="key=value", help="settings that replace the file's")
 
-    def add_out(self) -> None:
-        self.add_argument("--out", required=True, type=_folder, metavar="DIR", help="the folder to write")
+    def add_out(self, required: bool = True) -> None:
+        self.add_argument("--out", required=required, type=_folder, metavar="DIR", help="the folder to write")
+
+    def add_deepspeed_config(self) -> None:
+        what = "JSON to merge into the generated DeepSpeed config"
+        self.add_argument("--deepspeed_config", metavar="FILE", help=what)
+
+    def add_launcher_flags(self) -> None:
+        """The flags that launchers and their users' habits add."""
+        self.add_deepspeed_config()
+        self.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+        self.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)
 
     def add_model(self) -> None:
         what = "a run, a checkpoint, a sweep for its best run, an export, or a Hugging Face model"

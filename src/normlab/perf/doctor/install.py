@@ -1,4 +1,4 @@
-"""What `normlab doctor` checks. Each check returns what it found, or raises an InputError with the cure."""
+"""The checks of the install. Each check returns what it found, or raises an InputError with the cure."""
 
 import json
 import os

@@ -1,0 +1,1 @@
+"""`normlab doctor`: checks of the install, and the acceptance test of a planned run on its own ranks."""

@@ -1,0 +1,73 @@
+"""The ranks themselves, without a model: how fast they exchange, and how fast each one multiplies matrices."""
+
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from normlab.perf.doctor.report import SlowRank
+from normlab.training.distributed import ProcessGroup
+from normlab.util.devices import DTYPES, wait_for_device
+
+EXCHANGED_ELEMENTS = {"cuda": 1 << 26, "cpu": 1 << 21}  # enough to hide the latency
+EXCHANGES = 5
+MATRIX_SIZE = {"cuda": 8192, "cpu": 512}
+MULTIPLYING_S = {"cuda": 3.0, "cpu": 0.5}  # a hot GPU needs a while to lower its clock
+SLOW_BELOW = 0.8  # of the median rank's speed
+
+
+@dataclass(frozen=True)
+class Exchange:
+    gb_per_s: float  # that each rank sends in an all-reduce, which NCCL's tests call the bus bandwidth
+    is_right: bool
+
+
+@dataclass(frozen=True)
+class RankSpeed:
+    host: str
+    flops: float  # in a second
+
+
+def time_exchange(group: ProcessGroup) -> Exchange:
+    ranks = group.world_size
+    values = torch.empty(EXCHANGED_ELEMENTS[group.device.type], device=group.device)
+    seconds = []
+    is_right = True
+    for _ in range(EXCHANGES):
+        values.fill_(group.rank + 1)
+        group.barrier()
+        seconds.append(_seconds_of(lambda: group.sum(values), group.device))
+        is_right &= bool((values == ranks * (ranks + 1) // 2).all())
+    sent = 2 * values.nbytes * (ranks - 1) / ranks
+    slowest = max(group.gather_objects(statistics.median(seconds)))
+    return Exchange(sent / slowest / 1e9, all(group.gather(is_right)))
+
+
+def time_ranks(group: ProcessGroup, precision: str) -> list[RankSpeed]:
+    """All ranks multiply at once, with no exchange. In a real step each would wait for the slowest."""
+    size = MATRIX_SIZE[group.device.type]
+    matrix = torch.randn(size, size, device=group.device).to(DTYPES[precision])
+    _seconds_of(lambda: matrix @ matrix, group.device)  # the first call loads the kernel
+    group.barrier()
+    products = 0
+    seconds = 0.0
+    while seconds < MULTIPLYING_S[group.device.type]:
+        seconds += _seconds_of(lambda: matrix @ matrix, group.device)
+        products += 1
+    return group.gather_objects(RankSpeed(socket.gethostname(), 2 * size**3 * products / seconds))
+
+
+def slow_ranks(speeds: list[RankSpeed]) -> list[SlowRank]:
+    median = statistics.median_high(each.flops for each in speeds)
+    relative = (SlowRank(rank, each.host, each.flops / median) for rank, each in enumerate(speeds))
+    return [each for each in relative if each.speed < SLOW_BELOW]
+
+
+def _seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    started = time.perf_counter()
+    work()
+    wait_for_device(device)
+    return time.perf_counter() - started

@@ -1,0 +1,172 @@
+"""Holds the gradient and the update of a layout to plain PyTorch's, in fp32 and in one process.
+
+The real trainer takes a few steps on a small batch, with the layout's sharding, kernels and precision. Rank 0 keeps
+a plain copy of the model beside it, and in each step compares:
+
+1. The gradient, with the copy's on the whole batch. A least-squares fit also finds how much each rank's rows count in
+   it. One bad rank among many hardly moves the gradient, but its weight in that fit is far from 1.
+2. The new weights, with those that the copy's optimizer makes from the trainer's own gradient. Adam would turn a
+   rounding of the gradient into a full-size difference, so the two must start from the same one.
+
+The copy then takes the trainer's weights, so that errors do not add up over the steps. A deep model can magnify a
+rounding many times, so the copy also measures that on itself, and the tolerance follows it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normlab.configs.model_schema import ModelConfig
+from normlab.configs.schema import RunConfig
+from normlab.model.init import describe_parameters
+from normlab.perf.doctor.reference import Errors, Reference
+from normlab.perf.doctor.trial import Trials, new_trainer
+from normlab.training.hardware import Setup
+from normlab.training.optim import Shard
+from normlab.training.trainer import Batch, Totals, Trainer, release_engine
+from normlab.training.zero import assemble
+from normlab.util.files import Settings
+
+
+class Rounding(NamedTuple):
+    mantissa_bits: int
+    tolerance: float  # of a tensor's relative error, in a model that magnifies rounding no more than most do
+
+
+# docs/methods/doctor.md has the errors that healthy runs reach.
+ROUNDINGS = {
+    "fp32": Rounding(20, 1e-3),  # long sums lose the last bits
+    "tf32": Rounding(10, 0.01),
+    "fp16": Rounding(10, 0.01),
+    "bf16": Rounding(7, 0.05),
+    "fp8": Rounding(3, 0.3),
+}
+SENSITIVITY_FACTOR = 3  # the trainer also rounds the activations and their gradients
+MAX_TOLERANCE = 0.75  # past this a lost gradient, whose error is 1, could pass. Fewer blocks are then compared
+RANK_TOLERANCE = 0.1  # of a rank's weight in the gradient, around 1
+UPDATE_TOLERANCE = 1e-3
+MUON_UPDATE_TOLERANCE = 0.1  # where its products are rounded, which its orthogonalisation magnifies
+
+STEPS = 3  # the third is the first that replays a CUDA graph
+MAX_STEPS = 40  # fp16 skips steps until it has found its loss scale
+BYTES_PER_PARAMETER = 64  # the trainer's state and the copy's, with room for their activations
+MAX_CPU_PARAMETERS = 100_000_000  # more would take too long
+BATCH_TOKENS = {"cuda": 32_768, "cpu": 2048}
+MIN_CONTEXT, MAX_CONTEXT = 128, 2048
+LR_TIMES_WIDTH = 0.03  # moves the weights well past fp32's rounding, and leaves the model near its start
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How far the trainer was from plain PyTorch, on a model and a batch of this shape, and how far it may be."""
+
+    blocks: int
+    batch_size: int
+    seq_len: int
+    errors: Errors
+    gradient_tolerance: float
+    update_tolerance: float
+
+    @property
+    def odd_ranks(self) -> list[int]:
+        weights = self.errors.rank_weights
+        tolerance = max(RANK_TOLERANCE, self.gradient_tolerance / 3)
+        return [rank for rank, weight in enumerate(weights) if abs(weight - 1) > tolerance]
+
+
+def check_agreement(trials: Trials, phase: RunConfig, setup: Setup, memory: float, name: str) -> Agreement:
+    """Compares the blocks that fit in a rank's `memory`, in bytes, or fewer if they magnify rounding too far."""
+    blocks = _blocks_that_fit(phase, trials.corpus.tokenizer.vocab_size, memory, setup.device.type)
+    while True:
+        agreement = _compare(trials, phase, setup, blocks, f"{name}-{blocks}")
+        if agreement.gradient_tolerance < MAX_TOLERANCE or blocks == 1:
+            return agreement
+        blocks = max(blocks // 4, 1)
+
+
+def _compare(trials: Trials, phase: RunConfig, setup: Setup, blocks: int, name: str) -> Agreement:
+    release_engine()
+    ranks = trials.group.world_size
+    micro_batches = min(phase.train.batch_size // (ranks * setup.micro_batch_size), 2)
+    setup = replace(setup, micro_batch_size=min(setup.micro_batch_size, 2))
+    rows = ranks * micro_batches * setup.micro_batch_size
+    changes = _smaller_model(phase.model, blocks, BATCH_TOKENS[setup.device.type] // rows)
+    changes |= {"train.batch_size": rows, "train.micro_batch_size": None, "train.eval_tokens": 2, "monitor.every": 0}
+    if phase.optim.name != "sgd":
+        changes["optim.lr"] = min(phase.optim.lr, LR_TIMES_WIDTH / phase.model.base_width)
+    if phase.optim.qk_clip:
+        changes["optim.qk_clip"] = 1e9  # it watches as in the run, and changes no weight
+    job = trials.job(phase, name, changes)
+    is_tf32 = setup.precision == "fp32" and setup.device.type == "cuda" and phase.train.tf32
+    precision = "tf32" if is_tf32 else setup.precision_name
+    rounding = min(ROUNDINGS[precision], ROUNDINGS[phase.train.exchange_precision])  # the coarser
+
+    with trials.engine(job, setup) as (engine, start), new_trainer(_WatchedTrainer, job, engine, start) as trainer:
+        if trials.group.is_main:
+            trainer.reference = Reference(job, setup, ranks, rounding.mantissa_bits)
+        for step in range(1, MAX_STEPS + 1):
+            row = trainer.step(step)
+            if row.get("skipped") != "loss_scale":
+                trainer.compare_weights(row["lr"])
+            trials.watchdog.feed()
+            if trainer.state.optimizer.updates == STEPS or row.get("skipped") == "non_finite":
+                break
+    errors = trials.group.gather_objects(trainer.reference and trainer.reference.errors)[0]
+    of_gradient = min(max(rounding.tolerance, SENSITIVITY_FACTOR * errors.sensitivity), MAX_TOLERANCE)
+    of_update = MUON_UPDATE_TOLERANCE if phase.optim.name == "muon" and precision != "fp32" else UPDATE_TOLERANCE
+    return Agreement(blocks, rows, job.config.model.seq_len, errors, of_gradient, of_update)
+
+
+def _blocks_that_fit(phase: RunConfig, vocab_size: int, memory: float, device: str) -> int:
+    """All, or as many as one rank can hold beside its plain copy, and at least two."""
+    parameters = describe_parameters(phase.model, vocab_size).values()
+    room = memory / BYTES_PER_PARAMETER
+    room = room if device == "cuda" else min(room, MAX_CPU_PARAMETERS)
+    per_block = sum(each.size for each in parameters if each.block == 0)
+    too_many = math.ceil((sum(each.size for each in parameters) - room) / per_block)
+    return min(max(phase.model.n_layer - too_many, 2), phase.model.n_layer)
+
+
+def _smaller_model(model: ModelConfig, blocks: int, tokens_per_row: int) -> Settings:
+    """The changes with which one process can follow the run: fewer blocks, a shorter context and no dropout."""
+    context = min(max(tokens_per_row // MIN_CONTEXT * MIN_CONTEXT, MIN_CONTEXT), MAX_CONTEXT)
+    changes: Settings = {"model.n_layer": blocks, "model.dropout": 0.0, "model.attention_dropout": 0.0}
+    if context < model.seq_len:
+        changes["model.seq_len"] = context
+        if model.sliding_window and model.sliding_window < model.seq_len:  # so that it still cuts
+            changes["model.sliding_window"] = min(model.sliding_window, context // 2)
+    if model.global_every and blocks < model.global_every <= model.n_layer:  # so that both kinds of block are there
+        changes["model.global_every"] = blocks
+    return changes
+
+
+class _WatchedTrainer(Trainer):
+    """Shows rank 0's reference each whole gradient and each whole weight."""
+
+    reference: Reference | None = None
+
+    def compute_gradients(self, step: int, batch: Batch) -> Totals:
+        totals = super().compute_gradients(step, batch)
+        scale = self.state.scaler.scale
+        is_scale_too_large = scale > 1 and math.isfinite(totals.loss) and not math.isfinite(totals.grad_norm)
+        if is_scale_too_large:
+            return totals
+        gradients = self._whole(lambda shard: shard.grad() / scale)
+        if self.reference:
+            self.reference.compare_gradient(torch.from_numpy(self.loader.batches.rows(step)), gradients)
+        return totals
+
+    def compare_weights(self, lr: float) -> None:
+        weights = self._whole(lambda shard: shard.within(shard.master))
+        if self.reference:
+            self.reference.compare_update(lr, weights)
+
+    def _whole(self, part: Callable[[Shard], Tensor]) -> dict[str, Tensor]:
+        """Whole tensors by name, from each rank's `part` of them. Only rank 0 gets them."""
+        group = self.engine.group
+        wholes = {each.name: assemble(each, part(each) if each.size else None, 0, group) for each in self.engine.shards}
+        return {name: whole for name, whole in wholes.items() if whole is not None}
