@@ -12,7 +12,7 @@ LLAMA := .venv-llama-cpp
 GPU_SIM_TORCH := torch==2.11.0
 GPU_BENCH := data.source=builtin train.batch_size=64
 
-.PHONY: install run check test gpu gpu-tests gpu-bench gpu-sim llama-cpp lower-bounds lint bytecode docs setup links
+.PHONY: install run check test gpu gpu-tests gpu-bench gpu-queue gpu-merge gpu-sim llama-cpp lower-bounds lint bytecode docs setup links
 
 install: .venv/.installed
 
@@ -33,8 +33,8 @@ test: lint bytecode
 gpu:
 	$(MAKE) --keep-going -j1 gpu-tests gpu-bench
 
-gpu-tests gpu-bench: export HF_HUB_OFFLINE := 1
-gpu-tests gpu-bench: export PYTHONPATH := $(CURDIR)/src$(PYTHONPATH:%=:%)
+gpu-tests gpu-bench gpu-queue gpu-merge: export HF_HUB_OFFLINE := 1
+gpu-tests gpu-bench gpu-queue gpu-merge: export PYTHONPATH := $(CURDIR)/src$(PYTHONPATH:%=:%)
 REQUIRE_GPU = python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU. Run normlab doctor.')"
 WORKERS = $$(python -c "import xdist" 2>/dev/null && echo "-n 4")
 
@@ -47,6 +47,14 @@ gpu-bench: links
 	mkdir -p $(GPU_RESULTS)
 	python -m normlab.cli bench --config gpt_124m $(GPU_BENCH) --only transformers --json > $(GPU_RESULTS)/bench.json
 	cat $(GPU_RESULTS)/bench.json
+
+# experiments/gpu_queue/README.md explains these two. Without MINUTES, the first only lists the queue.
+gpu-queue: links
+	@python -m experiments.gpu_queue.run $(if $(MINUTES),--minutes "$(MINUTES)") $(if $(DATA),--data "$(DATA)") \
+		$(if $(PEERS),--peers "$(PEERS)") $(if $(ONLY),--only "$(ONLY)") $(if $(WORK),--work "$(WORK)") $(if $(TOY),--toy)
+
+gpu-merge: links
+	@python -m experiments.gpu_queue.results "$(ARCHIVE)"
 
 # torch's CUDA wheel over a mock driver. It is the oldest torch that normlab supports, and takes 5 GB.
 gpu-sim: $(GPU_SIM)/gpu-sim/libcuda.so.1
