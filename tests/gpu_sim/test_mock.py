@@ -54,6 +54,9 @@ def test_a_shipped_size(name, ranks, params, ceiling):
         ["train.compile=false"],
         ["model.placement=peri", "model.qk_norm=head"],
         ["model.placement=post", "model.mlp=gelu", "model.norm=layernorm"],
+        ["train.precision=fp8"],
+        ["train.precision=fp8", "train.zero_stage=3"],
+        ["model.attention_softcap=50"],
     ],
     ids=" ".join,
 )

@@ -57,7 +57,8 @@ class Plan:
     traffic_gb_per_step: float  # that a rank sends
     link_gb_per_s: float | None
     traffic_gpu_hours: float | None  # on top of `gpu_hours`, if none of it overlaps the computing
-    is_measured: bool = False  # by `doctor`. `gpu_hours` then include the traffic, the evaluations and the saves
+    # Of a rank, by `doctor`. With it, `gpu_hours` are measured too, and include traffic, evaluations and saves.
+    measured_peak_gb: float | None = None
     # With train.phases, each one's plan. The figures above are then sums, or those of the largest phase.
     phases: list["PhasePlan"] = field(default_factory=list)
 
@@ -73,11 +74,10 @@ class Plan:
         }
         if self.overhead_gb:
             lines["And besides"] = f"{self.overhead_gb:.2g} GB, assumed, for the context, workspaces, NCCL and saving"
-        if (hours := self.gpu_hours) and self.is_measured:
-            lines["Measured"] = f"{self.tokens / hours * self.gpus / 3600:,.0f} tokens/s, with evaluations and saves"
-            lines["Rank-hours" if self.overhead_gb == 0 else "GPU-hours"] = (
-                f"{hours:,.2f}, or {hours / self.gpus:,.2f} hours"
-            )
+        if (hours := self.gpu_hours) and self.measured_peak_gb:
+            speed = f"{self.tokens / hours * self.gpus / 3600:,.0f} tokens/s with evaluations and saves"
+            lines["Measured"] = f"{speed}, in {self.measured_peak_gb:.3g} GB a rank"
+            lines["Hours"] = f"{hours / self.gpus:,.2f}, or {hours:,.2f} for all ranks together"
         elif hours:
             lines["GPU-hours"] = f"{hours:,.2f}, or {hours / self.gpus:,.2f} hours, if MFU is {self.mfu:.0%}"
         if self.gpus > 1:

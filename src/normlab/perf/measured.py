@@ -39,11 +39,14 @@ def plan_measured(config: RunConfig, folder: Path, gpus: int | None) -> Plan:
         replace(each, plan=_with_speed(each.plan, speed, own_hours))
         for each, speed, own_hours in zip(plan.phases, speeds, hours, strict=False)  # a run of one phase lists none
     ]
-    return replace(_with_speed(plan, speeds[0], sum(hours)), phases=phases)
+    largest = max(speeds, key=lambda speed: speed.peak_memory_gb)
+    return replace(_with_speed(plan, largest, sum(hours)), phases=phases)
 
 
 def _with_speed(plan: Plan, speed: PhaseSpeed, gpu_hours: float) -> Plan:
-    return replace(plan, gpu_hours=gpu_hours, mfu=speed.mfu, precision=speed.precision, is_measured=True)
+    return replace(
+        plan, gpu_hours=gpu_hours, mfu=speed.mfu, precision=speed.precision, measured_peak_gb=speed.peak_memory_gb
+    )
 
 
 def _speed_of(settings: Settings, report: DoctorReport, folder: Path) -> PhaseSpeed:

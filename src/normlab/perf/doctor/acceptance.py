@@ -177,7 +177,7 @@ class Acceptance:
             f"under {_layout_of(setup)}, on {counted(agreement.blocks, 'block')} and "
             f"{agreement.batch_size} × {agreement.seq_len:,} tokens"
         )
-        allowed = f"{agreement.gradient_tolerance:g} is allowed"
+        allowed = f"{agreement.gradient_tolerance:.2g} is allowed"
         hosts = self.group.gather_objects(socket.gethostname())
         weights = agreement.errors.rank_weights
         odd = agreement.odd_ranks
@@ -199,7 +199,7 @@ class Acceptance:
     def _judge_update(self, agreement: Agreement) -> None:
         error = agreement.errors.update
         self.report.update_error = max(self.report.update_error or 0.0, error.size)
-        allowed = f"{agreement.update_tolerance:g} is allowed"
+        allowed = f"{agreement.update_tolerance:.2g} is allowed"
         if error.size <= agreement.update_tolerance:
             self._say(
                 "ok",
