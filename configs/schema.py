@@ -203,7 +203,7 @@ class TrainConfig(Section):
     eval_tokens: Size = 524_288
     """Cap on the validation tokens of an evaluation. A larger split is sampled evenly."""
     tasks: dict[Name, Text] = Field(default_factory=dict)
-    """Benchmark tasks, as name: path. Each evaluation logs `task_NAME_accuracy` and `task_NAME_bits_per_byte`."""
+    """Benchmark tasks, as name: path. Each evaluation logs `task_NAME_accuracy`, `…_norm` and `…_bits_per_byte`."""
     prune: bool = False
     """Stop a run that is past hope, by the rule in docs/methods/comparisons.md."""
     recover: bool = False

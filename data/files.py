@@ -94,7 +94,7 @@ class SourceFile:
     @contextmanager
     def open_bytes(self) -> Iterator[Any]:
         """Decompressed by what its first bytes say, not by its name."""
-        with self._open_stored() as stored:
+        with self.open_stored() as stored:
             file: Any = io.BufferedReader(_Metered(stored, self), 1 << 16)
             opener = next((each for magic, each in _DECOMPRESSORS.items() if file.peek().startswith(magic)), None)
             try:
@@ -119,7 +119,7 @@ class SourceFile:
                     f"Name the encoding with {ENCODING_FLAG}, such as cp1252 or shift_jis."
                 ) from None
 
-    def _open_stored(self) -> Any:
+    def open_stored(self) -> Any:
         if self.is_remote:
             from huggingface_hub import HfFileSystem
 

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from normlab.configs.schema import NO_SEPARATOR, DataConfig
 from normlab.data import records
@@ -20,6 +21,7 @@ _MAY_HOLD_DOCUMENTS = (".txt", ".text", "")
 _MARKER = re.compile(r"<\|(?:endoftext|end_of_text|eot_id|eod)\|>|(?:</s>|<eos>|\[EOS\])$", re.MULTILINE)
 
 ROWS_AT_ONCE = 128  # a row can be a whole book
+FEATHER_MAGIC = b"ARROW1"
 
 
 def read_separated(reading: Reading, separator: str) -> Iterator[str]:
@@ -95,25 +97,43 @@ def _read_unnamed(reading: Reading) -> Iterator[Document]:
     return read_json_lines(reading) if is_a_record(first_line) else _read_text(reading)
 
 
-def _read_table(kind: str, reading: Reading) -> Iterator[Document]:
-    import datasets
+def _read_table(reading: Reading) -> Iterator[Document]:
+    batches = table_batches(reading.file, lambda names: [reading.text_field(names)])
+    cells = ((batch.schema.names[0], value) for batch in batches for value in batch.column(0).to_pylist())
+    for number, (name, value) in enumerate(cells, 1):
+        yield from reading.text(value, name, f"row {number}")
+
+
+def table_batches(file: SourceFile, choose: Callable[[list[str]], list[str]] = list) -> Iterator[Any]:
+    """A Parquet or Arrow file's rows, a few at a time, with the columns that `choose` picks from their names."""
     import pyarrow
 
-    file = reading.file
-    location = file.location if file.is_remote else glob.escape(file.location)
+    kind = "parquet" if file.format == ".parquet" else "arrow"
     try:
-        if kind == "parquet":
-            load = partial(datasets.IterableDataset.from_parquet, location, batch_size=ROWS_AT_ONCE)
-            name = reading.text_field(load().column_names)
-            table = load(columns=[name])
-        else:
-            table = datasets.load_dataset("arrow", data_files=location, split="train", streaming=True)
-            name = reading.text_field(table.column_names)
-        batches = table.select_columns(name).with_format("arrow").iter(ROWS_AT_ONCE)
-        for number, value in enumerate((value for batch in batches for value in batch[name].to_pylist()), 1):
-            yield from reading.text(value, name, f"row {number}")
+        yield from (_parquet_batches if kind == "parquet" else _arrow_batches)(file, choose)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{file} cannot be read as {kind} ({str(error)[:200]}). Fetch it again.") from None
+
+
+def _parquet_batches(file: SourceFile, choose: Callable[[list[str]], list[str]]) -> Iterator[Any]:
+    import datasets
+
+    location = file.location if file.is_remote else glob.escape(file.location)
+    load = partial(datasets.IterableDataset.from_parquet, location, batch_size=ROWS_AT_ONCE)
+    return load(columns=choose(load().column_names)).with_format("arrow").iter(ROWS_AT_ONCE)
+
+
+def _arrow_batches(file: SourceFile, choose: Callable[[list[str]], list[str]]) -> Iterator[Any]:
+    """By pyarrow alone: `datasets` would report each local file to its download counter."""
+    from pyarrow import ipc
+
+    with file.open_stored() as stored:
+        is_feather = stored.read(len(FEATHER_MAGIC)) == FEATHER_MAGIC  # `datasets` writes the stream format
+        stored.seek(0)
+        reader = ipc.open_file(stored) if is_feather else ipc.open_stream(stored)
+        columns = choose(reader.schema.names)
+        for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_feather else reader:
+            yield from (batch.select(columns).slice(at, ROWS_AT_ONCE) for at in range(0, len(batch), ROWS_AT_ONCE))
 
 
 READERS: dict[str, Callable[[Reading], Iterator[Document]]] = {
@@ -122,6 +142,5 @@ READERS: dict[str, Callable[[Reading], Iterator[Document]]] = {
     ".json": read_json,
     ".wet": read_wet,
     **dict.fromkeys((".csv", ".tsv"), read_csv),
-    ".parquet": partial(_read_table, "parquet"),
-    **dict.fromkeys((".arrow", ".feather"), partial(_read_table, "arrow")),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), _read_table),
 }

@@ -8,7 +8,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -143,7 +143,16 @@ def is_a_record(line: str) -> bool:
 
 
 def read_json_lines(reading: Reading) -> Iterator[str]:
-    def values() -> Iterator[tuple[int, Any]]:
+    return _texts(reading, json_line_values(reading))
+
+
+def read_json(reading: Reading) -> Iterator[str]:
+    return _texts(reading, json_values(reading))
+
+
+def json_line_values(reading: Reading) -> Iterator[tuple[int, Any]]:
+    """The value on each line, with the line's number."""
+    with reading.file.open_text(reading.config.encoding) as file:
         for number, line in enumerate(reading.lines(file, are_records=True), 1):
             if line.isspace():
                 continue
@@ -154,19 +163,16 @@ def read_json_lines(reading: Reading) -> Iterator[str]:
             else:
                 yield number, value
 
-    with reading.file.open_text(reading.config.encoding) as file:
-        yield from _texts(reading, values())
 
-
-def read_json(reading: Reading) -> Iterator[str]:
-    """A list of records, records one after another, or an object around one list of them."""
+def json_values(reading: Reading) -> Iterator[tuple[int, Any]]:
+    """The records of a .json file with their lines: a list, one after another, or an object around one list."""
     with reading.file.open_text(reading.config.encoding) as file:
         is_lines = is_a_record(file.readline(_BLOCK_CHARS)) and file.read(_BLOCK_CHARS).strip()
     if is_lines:  # many corpora call it .json; by line, a broken record can be skipped
-        yield from read_json_lines(reading)
+        yield from json_line_values(reading)
         return
     with reading.file.open_text(reading.config.encoding) as file:
-        yield from _texts(reading, _Stream(file, reading).records())
+        yield from _Stream(file, reading).records()
 
 
 def _texts(reading: Reading, values: Iterable[tuple[int, Any]]) -> Iterator[str]:
@@ -293,6 +299,15 @@ class _Stream:
 
 
 def read_csv(reading: Reading) -> Iterator[str]:
+    name = None
+    for line, record in csv_rows(reading, reading.text_field):
+        name = name or reading.text_field(list(record))
+        yield from reading.text(record[name], name, f"line {line}")
+
+
+def csv_rows(reading: Reading, check: Callable[[list[str]], object] = len) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's cells by the header's names, with its line. `check` sees the names first, and may refuse them."""
+
     def on_broken(line: int, problem: str) -> None:
         if "field limit" in problem:
             raise reading.too_long(f"line {line}")
@@ -307,17 +322,16 @@ def read_csv(reading: Reading) -> Iterator[str]:
         header = header or find_header(head, lambda names: min(sum(bool(name.strip()) for name in names), 2))
         if header is None:
             return
-        name = reading.text_field(header.names)
+        check(header.names)
         above = head[: header.line - 1]
         if titles := [line for line in above if line.strip(SEPARATORS + " \n") and not line.startswith("sep=")]:
             log.warning(f"{reading.file}: left out {counted(len(titles), 'line')} above the header.")
-        column = header.names.index(name)
         width = max(index for index, each in enumerate(header.names) if each.strip()) + 1
         for line, row in table_rows(itertools.chain(head, lines), header, on_broken):
             if len(row) < width:
                 on_broken(line, f"{counted(len(row), 'cell')} under a header of {len(header.names)}")
             else:
-                yield from reading.text(row[column], name, f"line {line}")
+                yield line, dict(zip(header.names, row, strict=False))
 
 
 def is_wet(file: SourceFile) -> bool:

@@ -82,7 +82,7 @@ def _tokens_among(paths: list[Path], config: DataConfig) -> list[Path]:
         raise InputError(f"{missing} is missing, and an .idx file holds no tokens without it. Copy both.")
     tokens = _token_files([path for path in paths if not path.name.endswith(_MEGATRON_ORDERS)], config)
     others = set(paths) - set(tokens)
-    if tokens and (text := [path for path in others if not _is_about_the_corpus(path)]):
+    if tokens and (text := [path for path in others if not is_about_the_corpus(path)]):
         raise InputError(f"{tokens[0]} holds tokens, and {min(text)} does not. Name only one kind in a source.")
     return tokens
 
@@ -98,7 +98,7 @@ def _token_files(paths: list[Path], config: DataConfig) -> list[Path]:
 
 def _tokens_in_folder(folder: Path, config: DataConfig) -> list[Path]:
     """Tokens often lie beside the text that they were made from. A stray array beside a corpus of text is small."""
-    paths = [path for path in _walk(folder, {"__MACOSX"}) if not _is_about_the_corpus(path)]
+    paths = [path for path in _walk(folder, {"__MACOSX"}) if not is_about_the_corpus(path)]
     tokens = _of_the_largest_kind(_token_files(paths, config))
     indexes = set(map(token_files.index_of, tokens))
     others = sorted(set(paths) - set(tokens) - indexes)
@@ -139,7 +139,7 @@ def _is_sure_bin(path: Path) -> bool:
     return token_files.has_header(path) or side_of_name(path.name) is not None
 
 
-def _is_about_the_corpus(path: Path) -> bool:
+def is_about_the_corpus(path: Path) -> bool:
     if path.name.endswith(_MEGATRON_ORDERS):
         return True
     return path.name.split(".")[0].lower() in _NOT_CORPUS or path.name in (*_METADATA, nanogpt.META_FILE)
@@ -183,7 +183,7 @@ def _folder(folder: Path, reading_version: int) -> list[Path]:
     files: list[Path] = []
     others: list[Path] = []
     for path in _walk(folder, {"__MACOSX"}):
-        if format_of(path) in suffixes and not _is_about_the_corpus(path):
+        if format_of(path) in suffixes and not is_about_the_corpus(path):
             files.append(path)
         else:
             others.append(path)

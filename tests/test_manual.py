@@ -19,6 +19,8 @@ SMALLER = {
     "train.py --config peri_ln": f"{TINY} model.seq_len=8 train.batch_size=2 monitor.sample_tokens=0",
     "train --config recipe_small": f"{TINY} model.d_ff=16 data.vocab_size=300 train.tokens=null train.steps=80 "
     "model.global_every=2 train.phases=[] data.weights=[1,1] train.eval_every=0",
+    "--num_gpus 2 tools/doctor.py": f"{TINY} train.batch_size=2",
+    "plan --config peri_ln": f"{TINY} train.batch_size=2",
     "probe --config pre_rmsnorm": "data.tokenizer=byte data.max_tokens=2e5 --seeds 1",
 }
 
@@ -36,7 +38,7 @@ def commands(page, language):
 def test_the_guides(tmp_path, monkeypatch):
     assert {page.stem for page in ROOT.glob("docs/guides/*.md")} == set(GUIDES)
     monkeypatch.chdir(tmp_path)
-    for name in ("train.py", "README.md", "examples", "experiments"):
+    for name in ("train.py", "tools", "README.md", "examples", "experiments"):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "input.txt").write_text("".join(page.read_text() for page in sorted(ROOT.glob("docs/*/*.md"))))
     (tmp_path / "study.yaml").write_text(blocks(ROOT / "docs/guides/compare.md", "yaml")[0])

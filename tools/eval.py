@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("eval", __doc__)
     parser.add_model()
     parser.add_argument("--data", nargs="+", metavar="SOURCE", help="whatever data.source takes")
-    parser.add_argument("--tasks", nargs="+", default=[], metavar="PATH", help="JSON Lines files, or folders of them")
+    parser.add_argument("--tasks", nargs="+", default=[], metavar="PATH", help="files of questions, or folders of them")
     parser.add_argument("--seq-len", type=positive, metavar="N", help="default: the model's context, up to 8192")
     parser.add_reading()
     parser.add_json()
@@ -27,13 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise InputError("There is nothing to score. Give --data, --tasks or both.")
 
     from normlab.configs.loading import data_config
-    from normlab.data.tasks import describe_score, open_task, task_name
+    from normlab.data.tasks import describe_score, open_task, task_names
     from normlab.hf.eval_texts import open_chunks
     from normlab.hf.pretrained import find_model
 
-    paths = {task_name(path): path for path in args.tasks}
-    if twin := next((path for path in args.tasks if path not in paths.values()), None):
-        raise InputError(f"{twin} and {paths[task_name(twin)]} would have one name. Rename one, or give their folders.")
+    paths = task_names(args.tasks)
     source = find_model(args.model, args.trust_plugins)
     seq_len = args.seq_len or min(source.config.seq_len, DEFAULT_MAX_CONTEXT)
     if seq_len > source.config.seq_len:

@@ -147,3 +147,11 @@ def test_skipping_is_asked_for_and_counted(tmp_path, caplog):
     assert "Skipped 2 broken" in caplog.text
     with pytest.raises(InputError, match="line 10"):  # the cache does not hide them from a run that did not ask
         prepared(tmp_path / "a.jsonl")
+
+
+def test_a_local_arrow_file_causes_no_request(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets, "load_dataset", None)  # which reports each call to a download counter
+    feather.write_feather(pa.table({"id": [1, 2], "Text": ["one", "two"]}), tmp_path / "a.arrow", chunksize=1)
+    assert all_documents(prepared(tmp_path / "a.arrow")) == ["one", "two"]

@@ -5,16 +5,19 @@ import json
 import math
 import random
 
+import pandas as pd
 import pytest
 import torch
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from normlab.cli import main
-from normlab.data.tasks import open_task, read_questions
+from normlab.data.questions import read_questions
+from normlab.data.tasks import open_task
 from normlab.data.tokenizer import ByteTokenizer
 from normlab.hf import task_scores
 from normlab.hf.task_scores import score_requests, scorer_of, task_score
+from normlab.util.errors import InputError
 from tests.hf.models import shaken_model
 from tests.support import column, sentences
 from tests.training.test_resume import snapshot
@@ -44,7 +47,7 @@ def test_scores_equal_each_answer_alone_in_transformers(trained, tmp_path, capsy
     def scored(context, continuation):
         whole = tokenizer(f"{context} {continuation}").input_ids
         count = len(whole) - len(tokenizer(context).input_ids)
-        ids = torch.tensor([[tokenizer.eos_token_id, *whole[-16:]]])
+        ids = torch.tensor([whole[-17:]])
         log_p = model(ids[:, :-1]).logits[0, -count:].log_softmax(-1)
         return -log_p[range(count), ids[0, -count:]].sum().item(), torch.equal(log_p.argmax(1), ids[0, -count:])
 
@@ -63,6 +66,11 @@ def test_scores_equal_each_answer_alone_in_transformers(trained, tmp_path, capsy
     losses = [[scored(row["query"], each)[0] for each in row["choices"]] for row in rows]
     bits = sum(each[-1] for each in losses) / math.log(2) / sum(len(f" {end}") for _, end in lines)
     assert found["choice"]["accuracy"] == pytest.approx(sum(min(each) == each[-1] for each in losses) / 40)
+    by_length = [
+        [loss / len(each) for loss, each in zip(own, row["choices"], strict=True)]
+        for own, row in zip(losses, rows, strict=True)
+    ]
+    assert found["choice"]["accuracy_norm"] == pytest.approx(sum(min(each) == each[-1] for each in by_length) / 40)
     assert found["last"]["accuracy"] == pytest.approx(sum(scored(*line)[1] for line in lines) / 40)
     assert [found[name]["bits_per_byte"] for name in found] == pytest.approx([bits, bits], rel=1e-4)
     assert found["choice"]["questions"] == 40 and 0 < found["last"]["accuracy"] < 1
@@ -78,6 +86,11 @@ def test_a_model_that_tells_nothing_apart_is_at_chance(tmp_path):
     assert score["bits_per_byte"] == pytest.approx(math.log2(257))
 
 
+def assert_same_score(score, expected):
+    assert score["sha256"] == expected["sha256"]
+    assert score | {"sha256": 0} == pytest.approx(expected | {"sha256": 0}, rel=1e-5)
+
+
 def small_batches():
     task_scores.BATCH_TOKENS = 40
 
@@ -89,7 +102,8 @@ def test_a_run_scores_alike_on_any_ranks_and_shows_it_everywhere(runs, tmp_path,
     settings += ["train.document_mask=true", "monitor.sample_tokens=0"]
     run = runs.train(*settings, "train.zero_stage=3", ranks=2, patch=small_batches)
     alone = evaluated(capsys, run.path, task)["order"]
-    assert run.summary().tasks["order"] == pytest.approx(alone, rel=1e-5) and alone["above_chance"]
+    assert_same_score(run.summary().tasks["order"], alone)
+    assert alone["above_chance"]
     assert [
         each.step for each in EventAccumulator(str(run.tensorboard_path)).Reload().Scalars("tasks/order_accuracy")
     ] == [15, 30]
@@ -117,7 +131,10 @@ def test_every_form_gives_the_same_question(tmp_path):
 
 def test_a_long_context_loses_its_start_and_keeps_the_start_token(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"context": "abcdef", "continuation": "g"}])
-    assert open_task("a", str(path), ByteTokenizer(), None, 4).requests == [[((256, *b"ef g"), 2)]]
+    assert open_task("a", str(path), ByteTokenizer(), 256, 4).requests == [[((256, *b"ef g"), 2)]]
+    without_a_start_token = open_task("a", str(path), ByteTokenizer(), None, 4)
+    assert without_a_start_token.requests == [[(tuple(b"def g"), 2)]]
+    assert without_a_start_token.score(0, 0, 0)["cut_questions"] == 1
 
 
 @pytest.mark.parametrize(
@@ -130,10 +147,112 @@ def test_a_long_context_loses_its_start_and_keeps_the_start_token(tmp_path):
         ('{"sentence_good": "", "sentence_bad": "a"}', "a choice or continuation is empty"),
         ('{"context": "a", "continuation": "far too long for this context"}', "an answer has 34 tokens"),
         ('{"text": "a"}', "this is no question"),
-        ('{"query": "a", ', "not a JSON object"),
+        ('{"query": "a", ', "not JSON"),
+        ("[1]", "not a JSON object"),
+        ('{"goal": "a", "sol1": "b", "sol2": "c", "label": -1}', "label holds no answer"),
     ],
 )
 def test_a_bad_row_is_named_before_training(tiny, tmp_path, capsys, line, message):
     (tmp_path / "a.jsonl").write_text(f"{json.dumps(pairs(1)[0])}\n\n{line}\n")
     assert main(["train", "--config", str(tiny), f"out_dir={tmp_path}/run", f"train.tasks.a={tmp_path}/a.jsonl"]) == 2
     assert f"a.jsonl, line 3: {message}" in capsys.readouterr().err and not snapshot(tmp_path / "run")
+
+
+ARC = [("Question: Why?\nAnswer:", " sun"), ("Question: Why?\nAnswer:", " rain")]
+MMLU = "The following are multiple choice questions (with answers) about world facts.\n\n"
+MMLU += "Why?\nA. a\nB. b\nC. c\nD. d\nAnswer:"
+BOOLQ = [("It rains.\nQuestion: is it wet?\nAnswer:", f" {word}") for word in ("no", "yes")]
+PUBLISHED = {
+    "arc": ({"question": "Why?", "choices": {"text": ["sun", "rain"], "label": ["1", "2"]}, "answerKey": "2"}, ARC),
+    "arc_of_ai2": (
+        {
+            "question": {"stem": "Why?", "choices": [{"text": "sun", "label": "A"}, {"text": "rain", "label": "B"}]},
+            "answerKey": "B",
+        },
+        ARC,
+    ),
+    "piqa": ({"goal": "Why?", "sol1": "sun", "sol2": "rain", "label": 1}, ARC),
+    "hellaswag": (
+        {"activity_label": "Tea", "ctx_a": "[header] Boil [title] Pour.", "ctx_b": "then HE", "label": "1"}
+        | {"endings": ["[step] sips", "spills [x] it "]},
+        [("Tea: Boil. Pour. Then he", "  sips"), ("Tea: Boil. Pour. Then he", " spills it")],
+    ),
+    "mmlu": (
+        {"question": "Why? ", "subject": "world_facts", "choices": ["a", "b", "c", "d"], "answer": 1},
+        [(MMLU, f" {letter}") for letter in "ABCD"],
+    ),
+    "winogrande": (
+        {"sentence": "So _ fell.", "option1": "Al", "option2": "Bo", "answer": "2"},
+        [("So Al", " fell."), ("So Bo", " fell.")],
+    ),
+    "boolq": ({"question": "is it wet", "passage": "It rains.", "answer": True}, BOOLQ),
+    "super_glue": ({"question": "is it wet", "passage": "It rains.", "idx": 0, "label": 1}, BOOLQ),
+}
+
+
+def read(path):
+    return [(question.choices, question.gold) for question in read_questions(path)]
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_task_gets_lm_evals_prompt_from_any_kind_of_file(tmp_path, name):
+    row, choices = PUBLISHED[name]
+    table = pd.DataFrame([row, row])
+    write_rows(tmp_path / "a.jsonl", [row, row])
+    (tmp_path / "a.json").write_text(json.dumps([row, row], indent=1))
+    table.to_parquet(tmp_path / "a.parquet")
+    table.to_feather(tmp_path / "a.arrow")
+    if not any(isinstance(value, list | dict) for value in row.values()):
+        (tmp_path / "a.csv").write_text("A title\n\n" + table.to_csv(sep=";", index=False))
+    for path in tmp_path.iterdir():
+        assert read(path) == [(choices, 1)] * 2, path.name
+
+
+def test_the_original_files_of_piqa_and_mmlu(tmp_path):
+    write_rows(tmp_path / "valid.jsonl", [{"goal": "Why?", "sol1": "sun", "sol2": "rain"}])
+    (tmp_path / "valid-labels.lst").write_text("1\n")
+    (tmp_path / "world_facts_test.csv").write_text("Why?,a,b,c,d,B\n")
+    assert read(tmp_path / "valid.jsonl") == [(ARC, 1)]
+    assert read(tmp_path / "world_facts_test.csv") == [(PUBLISHED["mmlu"][1], 1)]
+
+
+def test_a_folder_with_several_splits_is_refused(tmp_path):
+    for name in ("train.jsonl", "validation.jsonl"):
+        write_rows(tmp_path / name, [PUBLISHED["piqa"][0]])
+    with pytest.raises(InputError, match="several splits"):
+        read_questions(tmp_path)
+
+
+def test_rows_without_a_question_are_skipped_and_a_trailing_space_changes_nothing(tmp_path):
+    def requests(doc_id, context):
+        pairs = enumerate({"context": context, "continuation": answer} for _, answer in ARC)
+        return [{"request": pair, "idx": number, "doc_id": doc_id, "label": 1} for number, pair in pairs]
+
+    olmo = write_rows(tmp_path / "a.jsonl", requests(0, ARC[0][0]) + requests(1_000_000, "Answer:"))
+    spaced = write_rows(tmp_path / "b.jsonl", [{"query": f"{ARC[0][0]} ", "choices": ["sun", "rain"], "gold": 1}])
+    assert read(olmo) == read(spaced) == [(ARC, 1)]
+
+
+def test_tasks_of_one_name_are_told_apart_by_their_folders(trained, tmp_path, capsys):
+    folders = [tmp_path / name / "zero_shot" for name in ("river", "town")]
+    for count, folder in enumerate(folders, 1):
+        folder.mkdir(parents=True)
+        write_rows(folder / "a.jsonl", pairs(count))
+    found = evaluated(capsys, trained.path, *folders)
+    assert {name: score["questions"] for name, score in found.items()} == {"river/zero_shot": 1, "town/zero_shot": 2}
+
+
+@pytest.mark.slow
+def test_a_sweep_scores_an_edited_or_added_task_again_without_training(tiny, tmp_path, capsys):
+    task, added = write_rows(tmp_path / "a.jsonl", pairs(4)), write_rows(tmp_path / "b.jsonl", pairs(6))
+    (tmp_path / "study.yaml").write_text(f"base: {tiny}\ngrid: {{model.placement: [pre]}}\n")
+    sweep = ["sweep", f"--config={tmp_path}/study.yaml", f"--out={tmp_path}/sweep", f"train.tasks.a={task}"]
+    assert main(sweep) == 0
+    (run,) = (tmp_path / "sweep/runs").iterdir()
+    metrics = (run / "metrics.jsonl").read_bytes()
+    write_rows(task, pairs(5))
+    assert main([*sweep, f"train.tasks.b={added}"]) == 0
+    scores = json.loads((run / "summary.json").read_text())["tasks"]
+    assert (run / "metrics.jsonl").read_bytes() == metrics and [each["questions"] for each in scores.values()] == [5, 6]
+    assert_same_score(scores["a"], evaluated(capsys, run, task)["a"])
+    assert main([*sweep, f"train.tasks.b={added}"]) == 0 and "1 done, 0 to go" in capsys.readouterr().err

@@ -90,11 +90,13 @@ def _padded(requests: list[Request]) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(rows), torch.from_numpy(is_scored[:, 1:])
 
 
-def credits_of(task: Task, scores: dict[Request, tuple[float, float]]) -> list[float]:
+def credits_of(task: Task, scores: dict[Request, tuple[float, float]], by_length: bool = False) -> list[float]:
     """1 for a right answer. Choices that tie share it, or a model that tells none apart would always take the first."""
     credits = []
     for question, requests in zip(task.questions, task.requests, strict=True):
         losses, misses = zip(*(scores[each] for each in requests), strict=True)
+        if by_length:
+            losses = tuple(loss / choice.length for loss, choice in zip(losses, question.choices, strict=True))
         if not all(map(math.isfinite, losses)):
             credits.append(math.nan)
         elif len(requests) == 1:
@@ -108,5 +110,7 @@ def task_score(task: Task, scores: dict[Request, tuple[float, float]]) -> TaskSc
     questions = task.questions
     nats = sum(scores[requests[each.gold]][0] for each, requests in zip(questions, task.requests, strict=True))
     size = sum(len(each.choices[each.gold].continuation.encode()) for each in questions)
-    accuracy = float(np.mean(credits_of(task, scores)))
-    return task.score(None, None) if math.isnan(accuracy) else task.score(accuracy, nats / math.log(2) / max(size, 1))
+    accuracy, accuracy_norm = (float(np.mean(credits_of(task, scores, by_length))) for by_length in (False, True))
+    if math.isnan(accuracy):
+        return task.score(None, None, None)
+    return task.score(accuracy, accuracy_norm, nats / math.log(2) / max(size, 1))

@@ -6,6 +6,7 @@ import math
 from statistics import fmean
 from typing import Literal
 
+from normlab.data.tasks import FIGURES
 from normlab.studies.comparisons import Arm, Comparison, settings_of
 from normlab.studies.findings import Findings, title_of
 from normlab.studies.results import RunResult
@@ -94,24 +95,39 @@ def _gap_to_leader(arm: Arm, comparison: Comparison) -> str:
 
 
 def tasks_table(findings: Findings) -> Table | None:
-    """Each configuration at its best learning rate, as the mean over its seeds."""
+    """Each configuration at its best learning rate, as the mean over its seeds.
+
+    Scores on other questions under one name, as after a task's file was edited, are never put together.
+    """
+    arms = findings.arms
+    scores: dict[tuple[int, str, str], list[Json]] = {}  # by the configuration, the task's name and its questions
+    for index, arm in enumerate(arms):
+        for run in arm.best_runs:
+            for name, score in (run.summary.get("tasks") or {}).items():
+                if score["accuracy"] is not None:
+                    scores.setdefault((index, name, score.get("sha256", "unknown")), []).append(score)
+
     rows = []
-    for arm in findings.arms:
-        by_run = [run.summary.get("tasks") or {} for run in arm.best_runs]
-        for name in by_run[0] if by_run else ():
-            scores = [tasks[name] for tasks in by_run if tasks.get(name, {}).get("accuracy") is not None]
-            if len(scores) < len(by_run):
-                continue
-            accuracy, bits = (fmean(score[key] for score in scores) for key in ("accuracy", "bits_per_byte"))
-            remark = "" if all(score["above_chance"] for score in scores) else " (no better than chance)"
-            figures = [
-                f"{accuracy:.1%}{remark}",
-                f"{scores[0]['chance']:.1%}",
-                f"{bits:.3f}",
-                f"{scores[0]['questions']:,}",
+    for (index, name, sha256), alike in scores.items():
+        if len(alike) < len(arms[index].best_runs):  # the mean would be over other seeds than its neighbours'
+            continue
+        has_versions = any(other == name and digest != sha256 for _, other, digest in scores)
+        means = {key: fmean(score.get(key, math.nan) for score in alike) for key in FIGURES}
+        remark = "" if all(score["above_chance"] for score in alike) else " (no better than chance)"
+        cut = max(score.get("cut_questions", 0) for score in alike)
+        rows.append(
+            [
+                arms[index].name(),
+                f"{name} (questions {sha256[:7]})" if has_versions else name,
+                f"{means['accuracy']:.1%}{remark}",
+                number(means["accuracy_norm"], ".1%"),
+                f"{alike[0]['chance']:.1%}",
+                f"{means['bits_per_byte']:.3f}",
+                f"{alike[0]['questions']:,}" + (f" ({cut:,} cut)" if cut else ""),
             ]
-            rows.append([arm.name(), name, *figures])
-    return Table(["configuration", "task", "accuracy", "chance", "bits per byte", "questions"], rows) if rows else None
+        )
+    header = ["configuration", "task", "accuracy", "by length", "chance", "bits per byte", "questions"]
+    return Table(header, rows) if rows else None
 
 
 def tables_as(findings: Findings, form: Literal["markdown", "latex"]) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from normlab.data.tasks import FIGURES
 from normlab.runs.records import layer_rows
 from normlab.studies.comparisons import settings_of, spelled
 from normlab.studies.findings import conclude
@@ -35,7 +36,7 @@ class Runs:
             row = {key: run.summary.get(key) for key in _FIGURES}
             row["params"] = None if run.is_external else block_params(run.config.model)
             for name, score in (run.summary.get("tasks") or {}).items():
-                row |= {f"task_{name}_{key}": score[key] for key in ("accuracy", "bits_per_byte")}
+                row |= {f"task_{name}_{key}": score.get(key) for key in FIGURES}
             return [row]
 
         return self._frame(result)

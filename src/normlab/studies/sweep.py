@@ -25,6 +25,7 @@ from normlab.studies.results import RATE, RunResult
 from normlab.studies.results_table import ResultsTable
 from normlab.studies.search import toward_largest_rate, toward_least_warmup
 from normlab.training.costs import Speed
+from normlab.training.preflight import lacks_task_scores
 from normlab.util.console import progress_bar
 from normlab.util.errors import EXIT_RESUMABLE, InputError, NewerFormat
 from normlab.util.files import Json, read_json
@@ -85,7 +86,7 @@ class RunQueue:
                 break
         for config in due:
             self._pin_tokens(config)
-        return due
+        return due + [config for config in listed if config.out_dir not in running and lacks_task_scores(config)]
 
     def missing(self) -> list[RunConfig]:
         """The whole grid's runs that are not done. It writes nothing."""

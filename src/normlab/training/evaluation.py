@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normlab.data.batches import PADDING
-from normlab.data.tasks import Task, TaskScore
+from normlab.data.tasks import FIGURES, Task, TaskScore
 from normlab.hf.task_scores import score_requests, task_score
 from normlab.model.sampling import Sampling, sample
 from normlab.runs.fingerprint import Fingerprint
@@ -23,9 +23,8 @@ def evaluate(job: Job, engine: ZeroEngine) -> Json:
     results: Json = {"val_loss": mean_loss(engine, val_rows)}
     results |= {f"val_loss_{name}": mean_loss(engine, rows) for name, rows in job.named_validation.items()}
     for task in job.tasks:
-        score = score_task(engine, task)
-        results[f"task_{task.name}_accuracy"] = score["accuracy"]
-        results[f"task_{task.name}_bits_per_byte"] = score["bits_per_byte"]
+        score: Json = dict(score_task(engine, task))
+        results |= {f"task_{task.name}_{figure}": score[figure] for figure in FIGURES}
     monitor = job.config.monitor
     if monitor.every and monitor.sample_tokens:
         prompt = val_rows[0, :4][val_rows[0, :4] != PADDING].tolist()

@@ -20,8 +20,9 @@ from normlab.data.batches import PADDING, Batches, batches_by_phase, evaluation_
 from normlab.data.corpus import Corpus, is_prepared, refuse_idle_settings
 from normlab.data.files import SourceFile
 from normlab.data.hub import with_retries
+from normlab.data.questions import read_questions
 from normlab.data.sources import held_out_files
-from normlab.data.tasks import Task, open_task, read_questions
+from normlab.data.tasks import Task, open_task, unscored_tasks
 from normlab.hf.eval_texts import open_chunks
 from normlab.hf.pretrained import find_pretrained, tokenizer_to_keep, with_pretrained_shape
 from normlab.runs.checkpoint import find_checkpoint
@@ -72,6 +73,16 @@ class Job:
 
     def is_done(self) -> bool:
         return self.folder.is_done() and self.folder.config().train.steps == self.config.train.steps
+
+
+def lacks_task_scores(config: RunConfig) -> bool:
+    """Whether a finished run has a task that was added or edited since, and still has the weights to score it."""
+    folder = RunFolder(Path(config.out_dir).expanduser())
+    if not (config.train.tasks and folder.is_done()):
+        return False
+    summary = folder.summary()
+    has_weights = summary["steps"] in folder.checkpoint_steps()
+    return has_weights and bool(unscored_tasks(config.train.tasks, summary.tasks or {}))
 
 
 def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfig], Corpus] | None = None) -> Job:

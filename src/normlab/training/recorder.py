@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from normlab.data.batches import bigram_loss, mean_unigram_loss
-from normlab.data.tasks import TaskScore
+from normlab.data.tasks import FIGURES, TaskScore
 from normlab.diagnostics.alarms import OnsetTracker
 from normlab.diagnostics.post_mortem import conclude, with_recoveries
 from normlab.diagnostics.verdict import RULE_VERSION
@@ -82,9 +82,9 @@ class Recorder(RunWriter):
         """Only those of the last step, so that none outlives the weights that earned it."""
         row = self.last_row
         return {
-            task.name: task.score(row[f"task_{task.name}_accuracy"], row[f"task_{task.name}_bits_per_byte"])
+            task.name: task.score(*(row[f"task_{task.name}_{figure}"] for figure in FIGURES))
             for task in self.job.tasks
-            if f"task_{task.name}_accuracy" in row
+            if all(f"task_{task.name}_{figure}" in row for figure in FIGURES)
         }
 
     def onsets(self) -> list[int]:

@@ -22,10 +22,10 @@ from normlab.model.scaling import scaling_of
 from normlab.runs.records import MetricsRow, Summary
 from normlab.runs.wandb_mirror import WandbMirror
 from normlab.training.attention_kernels import KernelWatch
-from normlab.training.checkpoint import CheckpointWriter, Start, TrainState, find_start, start_after
+from normlab.training.checkpoint import CheckpointWriter, Start, TrainState, find_start, is_whole, start_after
 from normlab.training.costs import count_parameters
 from normlab.training.distributed import ProcessGroup
-from normlab.training.evaluation import evaluate, split_rows
+from normlab.training.evaluation import evaluate, score_task, split_rows
 from normlab.training.hardware import Setup, apply_setup, choose_setup, settled_precision, warn_of_larger_phases
 from normlab.training.job import announce_outcome, owning_folder, require_shared_folder
 from normlab.training.launch import Launch, StopRequest
@@ -34,7 +34,7 @@ from normlab.training.muon import Muon
 from normlab.training.optim import LossScaler, Shard, ShardOptimizer, StepFilter, clip_factor, takes_muon
 from normlab.training.plugin_checks import traits_of
 from normlab.training.plugin_optimizer import PluginOptimizer
-from normlab.training.preflight import Job
+from normlab.training.preflight import Job, lacks_task_scores
 from normlab.training.recorder import Recorder, mirroring, run_metadata
 from normlab.training.recovery import train_with_recovery
 from normlab.training.schedule import RunSchedule
@@ -81,6 +81,8 @@ def train(job: Job, launch: Launch, stop: StopRequest | None = None) -> int:
     config = job.config
     stop = stop or StopRequest(config.train.max_minutes)
     if job.is_done():
+        if lacks_task_scores(config):
+            _score_tasks_again(job, launch)
         log.info(f"{job.folder.path} is finished already. For another run, choose another out_dir.")
         return announce_outcome(job, launch, job.folder.summary())
 
@@ -94,6 +96,20 @@ def train(job: Job, launch: Launch, stop: StopRequest | None = None) -> int:
                 release_engine()
                 outcome = _train_phase(job, group, stop, metadata, mirror, outcome)
     return announce_outcome(job, launch, outcome)
+
+
+def _score_tasks_again(job: Job, launch: Launch) -> None:
+    """Scores a finished run's last checkpoint on its tasks as they are now, and changes nothing but those scores."""
+    with owning_folder(job, launch), ProcessGroup.joined(launch, job.config.train.timeout_minutes) as group:
+        summary = job.folder.summary()
+        if not is_whole(job.folder.checkpoint_path(summary["steps"]), group):
+            raise InputError(f"The last checkpoint of {job.folder.path} is damaged, so its tasks cannot be scored.")
+        start = start_after(job, summary["steps"], RunSchedule.stored(job.folder, job.config))
+        with closing(build_engine(job, group, start, phase_setup(job, group, start.phase_index))) as engine:
+            scores = {task.name: score_task(engine, task) for task in job.tasks}
+        if group.is_main:
+            job.folder.write_summary(summary | {"tasks": scores})
+        group.barrier()
 
 
 def _train_phase(
