@@ -47,6 +47,8 @@ class DataConfig(Section):
     """Skip and count broken records, where they would be refused."""
     max_tokens: Size | None = None
     """Stop preparing after this many tokens, validation included. `auto`: what the run reads, and at least 1e9."""
+    repeat: bool = False
+    """Let a run that is made longer read its tokens again, where `max_tokens` has cut them short."""
     subset: Text | None = None
     """The subset of a Hub dataset."""
     split: Text | None = None

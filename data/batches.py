@@ -1,24 +1,18 @@
-"""The batch as a function of the seed and the step, the validation rows, and the count tables' losses on them."""
+"""The batches that follow a place in the data, the validation rows, and the count tables' losses on them."""
 
 import hashlib
-import itertools
 import math
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
-from normlab.configs.schema import RunConfig
 from normlab.data.corpus import Corpus
+from normlab.data.place import Place, Tokens
 from normlab.data.spans import SpanStream
 from normlab.util.errors import InputError
 from normlab.util.files import cache_folder, read_json, write_json
 
 PADDING = -1  # fills a window past the end of the stream; never scored
-TURNS = 10**9  # what the weights of a mixture are rounded to
-_MASK = (1 << 64) - 1
 
 DISCOUNT = 0.75
 MAX_COUNTED_TOKENS = 1 << 24  # over all sources
@@ -27,46 +21,12 @@ MIN_CACHED_TOKENS = 1 << 20  # a smaller corpus is counted in a moment
 FORMAT_VERSION = 1
 
 
-@lru_cache(maxsize=1 << 14)  # a small corpus asks for the same few again and again
-def _mix(*values: int) -> int:
-    """SplitMix64. Written out because stored runs resume on it, and libraries' generators may change."""
-    state = 0
-    for value in values:
-        state = (state + value + 0x9E3779B97F4A7C15) & _MASK
-        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-        state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
-        state ^= state >> 31
-    return state
-
-
-def shuffled(index: int, count: int, key: int) -> int:
-    """Place `index` of a permutation of range(count), in constant time and memory: a Feistel network."""
-    bits = ((count - 1).bit_length() + 1) // 2
-    half = (1 << bits) - 1
-    while True:
-        left, right = index >> bits, index & half
-        for round_number in range(4):
-            left, right = right, left ^ _mix(key + round_number + (right << 2)) & half
-        index = left << bits | right
-        if index < count:  # the network permutes a power of four; walk on until back in range
-            return index
-
-
-class Position(NamedTuple):
-    """Where a phase of a run stands in the data. The default is a run of one phase."""
-
-    first_sequence: int = 0  # the number of its first sequence, in the whole run
-    sequences: int = 0  # that it reads. Only a phase with a shorter context than the run's longest needs this
-    blocks_read: Sequence[int] = ()  # of each source, by the phases before it
-    block_len: int | None = None  # the run's longest context
+def training_tokens(corpus: Corpus) -> list[Tokens]:
+    return [Tokens(part.sha256, len(part.train)) for part in corpus.parts]
 
 
 class Batches:
-    """Windows of seq_len + 1 tokens. An epoch of a source sees each once, in its own order and at its own offset.
-
-    What is shuffled is blocks of the run's longest context. A phase with a shorter one cuts its blocks into windows,
-    so that no phase reads what another has read.
-    """
+    """Batches of windows of seq_len + 1 tokens, from a place in the data on. The default is a run's start."""
 
     def __init__(
         self,
@@ -75,107 +35,42 @@ class Batches:
         batch_size: int,
         seed: int,
         start_id: int | None = None,
-        position: Position | None = None,
+        place: Place | None = None,
     ) -> None:
         self.corpus = corpus
         self.start_id = start_id
         self.streams = [part.train for part in corpus.parts]
         self.seq_len = seq_len
         self.batch_size = batch_size
-        self.seed = seed
-        self.position = position or Position()
-        self.block_len = self.position.block_len or seq_len
-        self.windows_per_block = self.block_len // seq_len
-        self.blocks = [len(stream) // self.block_len - 1 for stream in self.streams]  # one fewer: room for the offset
-        if min(self.blocks) < 1 or sum(self.blocks) * self.windows_per_block < batch_size:
+        self.place = place or Place().going_on_with(training_tokens(corpus), corpus.weights, [seq_len], seed)
+        sources = self.place.sources
+        if min(each.blocks for each in sources) < 1 or sum(each.windows for each in sources) < batch_size:
+            needed = batch_size * seq_len + max(each.block_len for each in sources)
             raise InputError(
-                f"A source has {min(map(len, self.streams)):,} training tokens, and one batch needs "
-                f"{batch_size * seq_len + self.block_len:,}. Use more text, or lower train.batch_size or model.seq_len."
+                f"A source has {min(map(len, self.streams)):,} training tokens, and one batch needs {needed:,}. "
+                "Use more text, or lower train.batch_size or model.seq_len."
             )
-        if max(len(part.val) for part, share in zip(corpus.parts, corpus.shares, strict=True) if share) < 2:
+        weights = self.place.weights or [1] * len(sources)
+        if max(len(part.val) for part, weight in zip(corpus.parts, weights, strict=True) if weight) < 2:
             raise InputError("The validation split has under 2 tokens. Use more text, or raise data.val_fraction.")
-        # Whole numbers, so that the turns are exact at any step.
-        by_weight = [max(round(share * TURNS), 1) if share else 0 for share in corpus.shares]
-        self.turns = by_weight if corpus.weights else self.blocks
-        self._blocks_before = self.position.blocks_read or [0] * len(self.streams)
-        self._own_blocks = self._blocks_for(self.position.sequences)
 
-    def blocks_read(self) -> list[int]:
-        """Of each source, by the end of its phase."""
-        return [before + own for before, own in zip(self._blocks_before, self._own_blocks, strict=True)]
+    def rows(self, step: int, rank: int = 0, world_size: int = 1, spares: int = 0) -> np.ndarray:
+        """A rank's rows of the `step`-th batch from its place, as (batch_size / world_size, seq_len + 1).
 
-    def epochs(self) -> list[float]:
-        """Of each source, by the end of its phase."""
-        return [read / blocks for read, blocks in zip(self.blocks_read(), self.blocks, strict=True)]
-
-    def _blocks_for(self, sequences: int) -> list[int]:
-        """How many each source gives to the phase's first `sequences`."""
-        remaining = sum(self.turns)
-        blocks = []
-        for turns in self.turns:
-            windows = sequences * turns // remaining if turns else 0
-            blocks.append(-(-windows // self.windows_per_block))
-            sequences -= windows
-            remaining -= turns
-        return blocks
-
-    def rows(self, step: int, rank: int = 0, world_size: int = 1) -> np.ndarray:
-        """A rank's rows of the global batch, (batch_size / world_size, seq_len + 1). Steps count from 1."""
-        return self.rows_from((step - 1) * self.batch_size, rank, world_size)
-
-    def rows_from(self, first: int, rank: int = 0, world_size: int = 1, first_spare: int | None = None) -> np.ndarray:
-        """Of the batch that follows `first` sequences. With `first_spare`, spare sequences take their places.
-
-        Those are counted from the end of each source's epoch, which the run reaches last, if ever.
+        With `spares`, unseen windows replace them: see `SourcePlace.start_of`.
         """
         share = self.batch_size // world_size
-        windows = []
-        for row in range(rank * share, (rank + 1) * share):
-            source, number = self._source_of(first - self.position.first_sequence + row)
-            # Each of the phase's blocks gives one window before any gives a second, so a batch stays varied.
-            part, block = divmod(number, self._own_blocks[source]) if self.windows_per_block > 1 else (0, number)
-            block += self._blocks_before[source]
-            if first_spare is not None:
-                count = self.blocks[source]
-                block = (block // count + 1) * count - 1 - (first_spare + row) % count
-            windows.append(self._window(source, block, part))
-        return self.started(np.stack(windows, dtype=np.int64))
-
-    def started(self, rows: np.ndarray) -> np.ndarray:
-        """For a model that expects a start token, it replaces each row's first, which is never a target."""
-        if self.start_id is not None:
-            rows[:, 0] = self.start_id
-        return rows
-
-    def _source_of(self, number: int) -> tuple[int, int]:
-        """Whose turn window `number` is, and how many it has had. Each takes evenly from what those before it left."""
-        remaining = sum(self.turns)
-        for source, turns in enumerate(self.turns):
-            had = number * turns // remaining
-            if (number + 1) * turns // remaining > had:
-                return source, had
-            number -= had
-            remaining -= turns
-        raise AssertionError("the last source takes every turn that is left")
-
-    def _window(self, source: int, block: int, part: int) -> np.ndarray:
-        epoch, index = divmod(block, self.blocks[source])
-        key = _mix(self.seed, epoch) + source
-        start = shuffled(index, self.blocks[source], key) * self.block_len + key % self.block_len
-        return self.streams[source].read(start + part * self.seq_len, self.seq_len + 1)
+        first = (step - 1) * self.batch_size + rank * share
+        places = (self.place.window(number, spares) for number in range(first, first + share))
+        windows = [self.streams[source].read(start, self.seq_len + 1) for source, start in places]
+        return started(np.stack(windows, dtype=np.int64), self.start_id)
 
 
-def batches_by_phase(
-    corpus: Corpus, config: RunConfig, start_id: int | None, sequences_until: Callable[[int], int]
-) -> list[Batches]:
-    """`sequences_until` counts those that the run has read by the end of a step."""
-    ends = [0, *(max(sequences_until(int(min(phase.last_step, config.train.steps))), 0) for phase in config.phases)]
-    batches: list[Batches] = []
-    for own, (first, end) in zip(config.phase_configs, itertools.pairwise(ends), strict=True):
-        mixture = Corpus(corpus.parts, own.data.weights) if batches else corpus
-        position = Position(first, end - first, batches[-1].blocks_read() if batches else (), config.phases[-1].seq_len)
-        batches.append(Batches(mixture, own.model.seq_len, own.train.batch_size, own.train.seed, start_id, position))
-    return batches
+def started(rows: np.ndarray, start_id: int | None) -> np.ndarray:
+    """For a model that expects a start token, it replaces each row's first, which is never a target."""
+    if start_id is not None:
+        rows[:, 0] = start_id
+    return rows
 
 
 def validation_rows(corpus: Corpus, seq_len: int, max_tokens: int) -> np.ndarray:

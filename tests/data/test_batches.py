@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from normlab.data.batches import PADDING, Batches, evaluation_rows, shuffled
+from normlab.data.batches import PADDING, Batches, evaluation_rows
 from normlab.data.corpus import Corpus
+from normlab.data.place import shuffled
 
 
 class Counting:
@@ -24,7 +25,8 @@ class Counting:
 
 def counting_corpus(lengths, weights=None):
     """Source i counts from i · 10¹⁵."""
-    parts = [SimpleNamespace(train=Counting(length, i * 10**15), val=Counting(2)) for i, length in enumerate(lengths)]
+    streams = [Counting(length, i * 10**15) for i, length in enumerate(lengths)]
+    parts = [SimpleNamespace(train=each, val=Counting(2), sha256=str(each.first)) for each in streams]
     return Corpus(parts, weights)
 
 

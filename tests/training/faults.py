@@ -80,6 +80,6 @@ def hurry_the_doctor():
     """No fault: `doctor` measures for a moment only."""
     for device in ("cpu", "cuda"):
         cluster.MULTIPLYING_S[device] = 0.05
-        cluster.MATRIX_SIZE[device] = 128
+        cluster.MAX_MATRIX_SIZE[device] = 128
         cluster.EXCHANGED_ELEMENTS[device] = 1 << 16
         speed.TIMED_S[device] = 0.0

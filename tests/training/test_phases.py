@@ -16,7 +16,6 @@ import normlab
 from normlab.cli import main
 from normlab.configs.loading import load_config
 from normlab.configs.schema import RunConfig
-from normlab.data.batches import batches_by_phase
 from normlab.data.corpus import open_corpus
 from normlab.diagnostics.verdict import judge_curve
 from normlab.model.decoder import Decoder
@@ -24,6 +23,8 @@ from normlab.model.init import initialise
 from normlab.runs.curve import Curve
 from normlab.studies.ladder import proxy_sizes
 from normlab.training import trainer
+from normlab.training.data_order import DataOrder
+from normlab.training.schedule import RunSchedule
 from normlab.util.errors import InputError
 from tests.data.test_batches import counting_corpus
 from tests.support import assert_same_tensors, column, spoil_steps, stored_tensors
@@ -54,14 +55,14 @@ def test_it_equals_a_plain_loop_that_changes_its_batch_and_rope(runs, phased):
     run = runs.train(*phased, "schedule.name=constant", "optim.clip=0", "train.micro_batch_size=2", ranks=2)
     config = run.config()
     corpus = open_corpus(config.data)
-    batches = batches_by_phase(corpus, config, None, config.sequences_until)
+    order = DataOrder(corpus, RunSchedule(config), None)
     model = initialise(Decoder(config.model, corpus.tokenizer.vocab_size), 0)
     groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() == 2)} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, 0.01, (0.9, 0.95))
     losses = []
     for done, (batch_size, seq_len) in enumerate(SHAPES):
         model.config = config.model.model_copy(update={"seq_len": seq_len, "rope_theta": 50 if done >= 9 else 1e4})
-        rows = torch.from_numpy(batches[done // 3].rows_from(sum(size for size, _ in SHAPES[:done])))
+        rows = torch.from_numpy(order.rows(done + 1))
         assert rows.shape == (batch_size, seq_len + 1)
         loss = F.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
         optimizer.zero_grad()
@@ -158,11 +159,8 @@ def test_no_phase_reads_what_another_has_read(changes):
         )
     data = {"source": ["a", "b"], "weights": [1, 0]}
     config = RunConfig(model={"seq_len": 4}, data=data, train={"steps": step + 5, "batch_size": 3, "phases": phases})
-    corpus = counting_corpus([seq_len * (config.sequences_until(step + 5) + 1)] * 2, [1, 0])
-    batches = batches_by_phase(corpus, config, None, config.sequences_until)
-    read = [
-        batches[config.phase_index(each)].rows_from(config.sequences_until(each - 1)) for each in range(1, step + 6)
-    ]
+    order = DataOrder(counting_corpus([10**8] * 2, [1, 0]), RunSchedule(config), None)
+    read = [order.rows(each) for each in range(1, step + 6)]
     targets = np.concatenate([rows[:, 1:].ravel() for rows in read])
     assert len(set(targets.tolist())) == len(targets) == config.tokens
     weight = changes[-1][3] if changes else 0

@@ -11,7 +11,9 @@ from normlab.configs.loading import load_config
 from normlab.data.batches import Batches, mean_unigram_loss
 from normlab.data.corpus import open_corpus
 from normlab.runs.records import Recovery
+from normlab.training.data_order import DataOrder
 from normlab.training.schedule import RunSchedule, report_branch
+from tests.data.test_batches import counting_corpus
 from tests.support import column
 
 
@@ -47,12 +49,14 @@ def test_a_branch_keeps_only_the_cuts_from_before_it():
 
 
 def test_replaced_batches_are_unseen_and_the_others_stay(tiny):
-    schedule = RunSchedule(load_config(tiny, ["train.skip_steps=[[3,5],[5,6]]"]))
-    batches = Batches(open_corpus(schedule.config.data), 16, 8, 0)
-    batches._window = lambda source, number, part: np.array([number])
-    read = [batches.rows_from(schedule.sequences(step - 1), 0, 1, schedule.first_spare(step)) for step in range(1, 11)]
-    assert [step for step, rows in enumerate(read, 1) if rows.max() >= 80] == [3, 4, 5, 6]
-    assert len(np.unique(read)) == 80 and read[9].max() == 79
+    def starts(*settings):
+        order = DataOrder(counting_corpus([10**5]), RunSchedule(load_config(tiny, ["train.steps=10", *settings])), None)
+        return np.array([order.rows(step)[:, 0] for step in range(1, 11)])
+
+    plain, replaced = starts(), starts("train.skip_steps=[[3,5],[5,6]]")
+    is_replaced = (plain != replaced).any(1)
+    assert (np.flatnonzero(is_replaced) + 1).tolist() == [3, 4, 5, 6]
+    assert len(np.unique(replaced)) == 80 and not np.isin(replaced[is_replaced], plain).any()
 
 
 def test_a_branch_with_another_batch_size_goes_on_in_the_data_and_scores_named_sets(runs, trained, corpus, capsys):

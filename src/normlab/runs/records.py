@@ -72,6 +72,7 @@ class Summary(StoredRecord):
     planned_tokens: int | None
     lineage: list[Json] | None
     branch: Json | None
+    data_place: Json | None  # where it took up its data. None in a run that keeps an earlier release's order
     recoveries: list[Json] | None
     recovery_gave_up: bool | None
     planned_steps: int | None

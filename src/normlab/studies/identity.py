@@ -16,6 +16,7 @@ _RECORDING = (
     "out_dir",
     "plugins",  # where the code lies; the digests say what it is
     "data.validation",
+    "data.repeat",
     "monitor.",
     "checkpoint.",
     "train.eval_every",

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -38,7 +38,9 @@ from normlab.runs.fingerprint import stored_fingerprint
 from normlab.runs.folder import RunFolder
 from normlab.runs.migrate import warn_if_scrambled
 from normlab.runs.writer import EarlierSteps
+from normlab.training.data_order import place_after, repeats_a_cap
 from normlab.training.distributed import ProcessGroup
+from normlab.training.earlier_order import branch_of_earlier_run
 from normlab.training.evaluation import check_fingerprint, take_fingerprint
 from normlab.training.optim import LossScaler, Shard, ShardOptimizer, StepFilter
 from normlab.training.preflight import Job
@@ -357,7 +359,9 @@ def find_start(job: Job, group: ProcessGroup) -> Start:
     if checkpoint := newest_whole_checkpoint(job.folder, group):
         warn_if_scrambled(job.folder, checkpoint.path, checkpoint.index)
         log.info(f"Resuming {job.folder.path} after step {checkpoint.step}")
-        return start_after(job, checkpoint.step, RunSchedule.stored(job.folder, config))
+        schedule = RunSchedule.stored(job.folder, config)
+        _refuse_repeating_a_cap(job, schedule, job.folder)
+        return start_after(job, checkpoint.step, schedule)
     if not config.train.start_from:
         return start_after(job, 0, RunSchedule.stored(job.folder, config))
 
@@ -367,10 +371,33 @@ def find_start(job: Job, group: ProcessGroup) -> Start:
     summary = parent.summary()
     before = RunSchedule.stored(parent, parent.config())
     schedule = before.branched(config, checkpoint.step, summary.data_sha256 != job.corpus.sha256)
+    schedule = _in_its_parents_place(job, schedule, before, summary.data_sha256)
+    _refuse_repeating_a_cap(job, schedule, parent)
     report_branch(before, schedule)
     log.info(f"Resuming {parent.path} after step {checkpoint.step}")
     has_other_validation = summary.validation_set not in (None, job.validation.sha256)
     return Start(schedule, EarlierSteps(parent, checkpoint.step, has_other_validation), checkpoint)
+
+
+def _in_its_parents_place(job: Job, branch: RunSchedule, parent: RunSchedule, data_sha256: str | None) -> RunSchedule:
+    """The branch's schedule, going on in the data where its parent stood."""
+    if parent.place:
+        return replace(branch, place=place_after(parent.place, parent, branch.branch.step))
+    return branch_of_earlier_run(job.corpus, branch, parent, data_sha256)
+
+
+def _refuse_repeating_a_cap(job: Job, schedule: RunSchedule, earlier: RunFolder) -> None:
+    """A run keeps its tokens, so one that is made longer would read them again while its source has unread text."""
+    data = job.config.data
+    summary = earlier.summary()
+    was_within = (summary.epochs or 0) <= 1 and job.config.train.steps > earlier.config().train.steps
+    epochs = job.data_order(schedule).epochs()
+    if was_within and not data.repeat and repeats_a_cap(job.corpus, data, epochs):
+        raise InputError(
+            f"{job.config.train.steps:,} steps would read the {data.max_tokens:,} tokens that were prepared for "
+            f"{earlier.path} {max(epochs):.3g} times. To do so, add data.repeat=true. For unread text, branch with "
+            "train.start_from onto another data.source, or train anew at this length."
+        )
 
 
 def start_after(job: Job, step: int, schedule: RunSchedule) -> Start:

@@ -16,7 +16,7 @@ from normlab.configs.model_schema import GPT2_STD, ModelConfig
 from normlab.configs.phases import LAYOUT_KEYS
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import DataConfig, RunConfig
-from normlab.data.batches import PADDING, Batches, batches_by_phase, evaluation_rows, validation_rows
+from normlab.data.batches import PADDING, Batches, evaluation_rows, started, validation_rows
 from normlab.data.corpus import Corpus, is_prepared, refuse_idle_settings
 from normlab.data.files import SourceFile
 from normlab.data.hub import with_retries
@@ -28,6 +28,8 @@ from normlab.hf.pretrained import find_pretrained, tokenizer_to_keep, with_pretr
 from normlab.runs.checkpoint import find_checkpoint
 from normlab.runs.folder import RunFolder
 from normlab.runs.migrate import stored_corpus
+from normlab.training.data_order import DataOrder
+from normlab.training.earlier_order import EarlierOrder
 from normlab.training.schedule import RunSchedule, learning_rate
 from normlab.util.console import counted
 from normlab.util.errors import InputError
@@ -65,11 +67,12 @@ class Job:
 
     @cached_property
     def val_rows(self) -> np.ndarray:
-        config = self.config
-        return self.batches.started(validation_rows(self.validation, config.model.seq_len, config.train.eval_tokens))
+        rows = validation_rows(self.validation, self.config.model.seq_len, self.config.train.eval_tokens)
+        return started(rows, self.batches.start_id)
 
-    def batches_by_phase(self, schedule: RunSchedule) -> list[Batches]:
-        return batches_by_phase(self.corpus, self.config, self.batches.start_id, schedule.sequences)
+    def data_order(self, schedule: RunSchedule) -> DataOrder | EarlierOrder:
+        kind = EarlierOrder if schedule.has_earlier_order else DataOrder
+        return kind(self.corpus, schedule, self.batches.start_id)
 
     def is_done(self) -> bool:
         return self.folder.is_done() and self.folder.config().train.steps == self.config.train.steps
@@ -102,12 +105,12 @@ def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfi
     folder = RunFolder(Path(config.out_dir).expanduser())
     corpus = checked_corpus(folder, config, open_data)
     start_id = _start_id(folder, config, corpus)
-    batches = batches_by_phase(corpus, config, start_id, config.sequences_until)[0]
+    batches = DataOrder(corpus, RunSchedule(config), start_id).first_batches  # each phase must find enough text
     if config.train.start_from and not folder.checkpoint_steps():
         _check_start(config, corpus)
     if config.train.document_mask and corpus.tokenizer.end_id is None:
         raise InputError("train.document_mask needs an end token. Name the tokens' tokenizer in data.tokenizer.")
-    named = {name: batches.started(rows) for name, rows in named_validation_rows(config, corpus).items()}
+    named = {name: started(rows, start_id) for name, rows in named_validation_rows(config, corpus).items()}
     seq_len = config.model.seq_len
     tasks = [open_task(name, path, corpus.tokenizer, start_id, seq_len) for name, path in config.train.tasks.items()]
     validation = _validation_mixture(folder, config, corpus)
@@ -186,7 +189,7 @@ def _known_tokens(folder: RunFolder, config: RunConfig) -> str | None:
 
 
 def _reading(data: DataConfig) -> Settings:
-    return data.model_dump(exclude={"validation", "subset", "tokenizer"}) | {
+    return data.model_dump(exclude={"validation", "subset", "tokenizer", "repeat"}) | {
         "source": [Path(each).name for each in data.sources]
     }
 

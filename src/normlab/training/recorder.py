@@ -22,6 +22,7 @@ from normlab.runs.study_folder import SWEEP_FILE
 from normlab.runs.wandb_mirror import Address, WandbMirror
 from normlab.runs.writer import EarlierSteps, RunWriter
 from normlab.training.costs import flops_per_token, sheet_flops
+from normlab.training.data_order import repeats_a_cap
 from normlab.training.distributed import ProcessGroup
 from normlab.training.preflight import Job
 from normlab.training.schedule import RunSchedule
@@ -115,7 +116,8 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule, phase_inde
     val_rows = job.val_rows
     config = job.config
     setup = engine.setup
-    epochs = job.batches_by_phase(schedule)[-1].epochs()
+    order = job.data_order(schedule)
+    epochs = order.epochs()
     proxy = f", as a proxy of width {config.model.proxy_width:,}" if config.model.proxy_width else ""
     log.info(
         f"{config.model.placement}, {config.model.norm}, {config.model.init_scheme} init{proxy}: "
@@ -128,10 +130,7 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule, phase_inde
         shares = f", data.weights {own.data.weights}" if own.data.weights else ""
         phase = f"Phase {phase_index + 1} of {len(config.phases)}"
         log.info(f"{phase} has batches of {own.train.batch_size:,} × {own.model.seq_len:,} tokens{shares}.")
-    repeated = [
-        len(part.train) + len(part.val) for part, each in zip(job.corpus.parts, epochs, strict=True) if each > 1
-    ]
-    if config.data.max_tokens and max(repeated, default=0) > config.data.max_tokens / 2:  # else it was read to its end
+    if repeats_a_cap(job.corpus, config.data, epochs):
         log.warning(f"The run repeats its data, which data.max_tokens cuts at {config.data.max_tokens:,} tokens.")
     return {
         "unigram_loss": mean_unigram_loss(val_rows, job.corpus.unigram_losses()),
@@ -142,6 +141,7 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule, phase_inde
         "attention_kernel": job.folder.summary().attention_kernel if job.folder.exists() else None,
         "lineage": run_lineage(config),
         **schedule.as_json(),
+        "data_place": order.first_place and order.first_place.as_json(),
         "planned_steps": config.train.steps,
         "planned_tokens": schedule.tokens(config.train.steps),
         "model_type": job.model_type,

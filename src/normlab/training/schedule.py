@@ -7,6 +7,7 @@ from functools import cached_property
 
 from normlab.configs.fields import MAX_COUNT
 from normlab.configs.schema import RunConfig
+from normlab.data.place import Place
 from normlab.runs.curve import Branch
 from normlab.runs.folder import RunFolder
 from normlab.runs.records import Recovery, recoveries_of
@@ -62,11 +63,15 @@ class RunSchedule:
     config: RunConfig
     branch: Branch = field(default_factory=Branch)
     recoveries: tuple[Recovery, ...] = ()
+    place: Place | None = None  # in the data, at the branch or the start. None: the start of the run's own corpus
+    has_earlier_order: bool = False  # an earlier release began it, and it keeps that release's order of the data
 
     @classmethod
     def stored(cls, folder: RunFolder, config: RunConfig) -> "RunSchedule":
         summary = folder.summary() if folder.exists() else {}
-        return cls(config, Branch.of(summary), tuple(recoveries_of(summary)))
+        has_begun = bool(folder.checkpoint_steps())
+        place = Place.of(summary["data_place"]) if has_begun and summary.get("data_place") else None
+        return cls(config, Branch.of(summary), tuple(recoveries_of(summary)), place, has_begun and not place)
 
     def as_json(self) -> Json:
         """For the summary."""
@@ -81,11 +86,11 @@ class RunSchedule:
         child = RunSchedule(config, Branch(), recoveries)
         # The same windows at the same batch size get the same batches, so that a replay is exact.
         is_alike = [each.batch_size for each in config.phases] == [each.batch_size for each in self.config.phases]
-        is_alike &= child._windows == self._windows[: len(child._windows)]
+        is_alike &= child.replaced_steps == self.replaced_steps[: len(child.replaced_steps)]
         spare = (
             self.branch.spare_sequences
             if is_alike
-            else self._spare_before(sum(first <= step for first, _ in self._windows))
+            else self.spare_before(sum(first <= step for first, _ in self.replaced_steps))
         )
         new_data_step = step if has_new_data else self.branch.new_data_step
         rewarmup_steps = config.schedule.rewarmup_steps
@@ -105,19 +110,20 @@ class RunSchedule:
         return self.config.sequences_until(last) - self.config.sequences_until(first - 1)
 
     def first_spare(self, step: int) -> int | None:
-        """If this step's batch is replaced, the number of the first spare sequence in its place."""
-        for index, (first, last) in reversed(list(enumerate(self._windows))):
+        """In the earlier order of the data: if this step's batch is replaced, the number of its first spare."""
+        for index, (first, last) in reversed(list(enumerate(self.replaced_steps))):
             if first <= step <= last:
-                return self._spare_before(index) + self._sequences_in(first, step - 1)
+                return self.spare_before(index) + self._sequences_in(first, step - 1)
         return None
 
     @cached_property
-    def _windows(self) -> list[tuple[int, ...]]:
+    def replaced_steps(self) -> list[tuple[int, ...]]:
+        """The first and the last step of each stretch whose batches are replaced, in the order of their causes."""
         by_recoveries = [tuple(each.replaced_steps) for each in self.recoveries if each.replaced_steps]
         return [*self.config.train.skip_steps, *by_recoveries]
 
-    def _spare_before(self, index: int) -> int:
-        return self.branch.spare_sequences + sum(self._sequences_in(*window) for window in self._windows[:index])
+    def spare_before(self, index: int) -> int:
+        return self.branch.spare_sequences + sum(self._sequences_in(*window) for window in self.replaced_steps[:index])
 
     def lr_at(self, step: int) -> float:
         if step == self.branch.step:

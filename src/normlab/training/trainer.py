@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from normlab.configs.schema import RunConfig
-from normlab.data.batches import Batches, mean_unigram_loss
+from normlab.data.batches import mean_unigram_loss
+from normlab.data.corpus import Corpus
 from normlab.diagnostics.alarms import SpikeDetector, is_hopeless
 from normlab.model.init import describe_parameters
 from normlab.model.scaling import scaling_of
@@ -185,8 +186,7 @@ class Trainer:
         self.grad_square_scales = np.array([scaling_of(config.model, each).grad_squares for each in parameters])
         self.grad_square_scales *= is_trained
 
-        batches = job.batches_by_phase(self.schedule)[self.phase_index]
-        self.loader = BatchLoader(batches, engine.group, self.schedule, engine.micro_batch_size)
+        self.loader = BatchLoader(job, engine, self.schedule)
         self.monitor = StepMonitor(self.state)
         self.kernel = KernelWatch(config.model, engine.setup, engine.hides_operators)
         self.checkpoints = CheckpointWriter(self.state, job.folder)
@@ -346,12 +346,12 @@ class Trainer:
 class BatchLoader:
     """Reads each step's batch in a thread, while the step before it runs."""
 
-    def __init__(self, batches: Batches, group: ProcessGroup, schedule: RunSchedule, micro_batch_size: int) -> None:
-        self.batches = batches
-        self.micro_batch_size = micro_batch_size
+    def __init__(self, job: Job, engine: ZeroEngine, schedule: RunSchedule) -> None:
+        self.order = job.data_order(schedule)
+        self.micro_batch_size = engine.micro_batch_size
         self.schedule = schedule
-        self.group = group
-        self.unigram_losses = batches.corpus.unigram_losses()
+        self.group = engine.group
+        self.unigram_losses = Corpus(job.corpus.parts, engine.config.data.weights).unigram_losses()
         self._thread = ThreadPoolExecutor(1)
         self._next: dict[int, Future[Batch]] = {}
 
@@ -368,8 +368,7 @@ class BatchLoader:
         size = self.micro_batch_size
         if group.device.type == "cuda":
             torch.cuda.set_device(group.device)  # a thread starts on GPU 0, and would pin through it
-        first = self.schedule.sequences(step - 1)
-        rows = self.batches.rows_from(first, group.rank, group.world_size, self.schedule.first_spare(step))
+        rows = self.order.rows(step, group.rank, group.world_size)
         first_rows = range(group.rank * len(rows), (group.rank + 1) * len(rows), size)
         micro_batches = dict(zip(first_rows, split_rows(rows, size, group.device), strict=True))
         return Batch(micro_batches, mean_unigram_loss(rows, self.unigram_losses))

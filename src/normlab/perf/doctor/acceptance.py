@@ -129,7 +129,7 @@ class Acceptance:
         report, group, setup = self.report, self.group, self.setups[0]
         self.trials.watchdog.feed("timing each rank")
         apply_setup(self.job.config, setup)
-        speeds = cluster.time_ranks(group, setup.precision)
+        speeds = cluster.time_ranks(group, setup.precision, self.job.config.model.d_model)
         machine = hardware(group.device.type)
         report.device = group.device.type
         report.hardware = machine["gpu"] or machine["cpu"]

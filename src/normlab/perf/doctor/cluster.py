@@ -14,7 +14,8 @@ from normlab.util.devices import DTYPES, wait_for_device
 
 EXCHANGED_ELEMENTS = {"cuda": 1 << 26, "cpu": 1 << 21}  # enough to hide the latency
 EXCHANGES = 5
-MATRIX_SIZE = {"cuda": 8192, "cpu": 512}
+MIN_MATRIX_SIZE = 512
+MAX_MATRIX_SIZE = {"cuda": 8192, "cpu": 512}
 MULTIPLYING_S = {"cuda": 3.0, "cpu": 0.5}  # a hot GPU needs a while to lower its clock
 SLOW_BELOW = 0.8  # of the median rank's speed
 
@@ -46,9 +47,9 @@ def time_exchange(group: ProcessGroup) -> Exchange:
     return Exchange(sent / slowest / 1e9, all(group.gather(is_right)))
 
 
-def time_ranks(group: ProcessGroup, precision: str) -> list[RankSpeed]:
-    """All ranks multiply at once, with no exchange. In a real step each would wait for the slowest."""
-    size = MATRIX_SIZE[group.device.type]
+def time_ranks(group: ProcessGroup, precision: str, width: int) -> list[RankSpeed]:
+    """All ranks multiply matrices of an MLP's size at once, with no exchange, so that none waits for the slowest."""
+    size = min(max(4 * width, MIN_MATRIX_SIZE), MAX_MATRIX_SIZE[group.device.type])
     matrix = torch.randn(size, size, device=group.device).to(DTYPES[precision])
     _seconds_of(lambda: matrix @ matrix, group.device)  # the first call loads the kernel
     group.barrier()

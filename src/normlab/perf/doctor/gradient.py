@@ -157,7 +157,7 @@ class _WatchedTrainer(Trainer):
             return totals
         gradients = self._whole(lambda shard: shard.grad() / scale)
         if self.reference:
-            self.reference.compare_gradient(torch.from_numpy(self.loader.batches.rows(step)), gradients)
+            self.reference.compare_gradient(torch.from_numpy(self.loader.order.rows(step)), gradients)
         return totals
 
     def compare_weights(self, lr: float) -> None:

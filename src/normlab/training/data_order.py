@@ -1,0 +1,80 @@
+"""The batches of a whole run: one place in the data, carried through its phases and its replaced batches."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from normlab.configs.schema import DataConfig
+from normlab.data.batches import Batches, training_tokens
+from normlab.data.corpus import Corpus
+from normlab.data.place import Place, Tokens
+from normlab.data.tokenizing import token_room
+from normlab.training.schedule import RunSchedule
+
+
+class Stretch(NamedTuple):
+    """Steps that draw their batches alike."""
+
+    first_step: int
+    place: Place  # before its first step
+    batch_size: int
+    seq_len: int
+    spares: int  # how often its batches have been replaced
+
+    def place_after(self, step: int) -> Place:
+        return self.place.advanced((step - self.first_step + 1) * self.batch_size, self.spares)
+
+
+def stretches(place: Place, tokens: Sequence[Tokens], schedule: RunSchedule) -> Iterator[Stretch]:
+    """Those of the steps after the schedule's branch, from the place there."""
+    config = schedule.config
+    first = schedule.branch.step + 1
+    changes = {phase.first_step for phase in config.phases}
+    changes |= {step for start, last in schedule.replaced_steps for step in (start, last + 1)}
+    weights = [phase.data.weights for phase in config.phase_configs]
+    stretch = None
+    for step in sorted({first} | {step for step in changes if first < step <= config.train.steps}):
+        place = stretch.place_after(step - 1) if stretch else place
+        index = config.phase_index(step)
+        phase, *_ = phases = config.phases[index:]
+        place = place.going_on_with(tokens, weights[index], [each.seq_len for each in phases], config.train.seed)
+        spares = sum(start <= step <= last for start, last in schedule.replaced_steps)
+        stretch = Stretch(step, place, phase.batch_size, phase.seq_len, spares)
+        yield stretch
+
+
+def place_after(place: Place, schedule: RunSchedule, step: int) -> Place:
+    """Where a stored run stood after a step, from the place at which it began."""
+    begun = [each for each in stretches(place, place.tokens, schedule) if each.first_step <= step]
+    return begun[-1].place_after(step) if begun else place
+
+
+class DataOrder:
+    def __init__(self, corpus: Corpus, schedule: RunSchedule, start_id: int | None) -> None:
+        self.steps = schedule.config.train.steps
+        self.stretches = []
+        self._batches = []
+        for stretch in stretches(schedule.place or Place(), training_tokens(corpus), schedule):
+            seed = schedule.config.train.seed
+            self._batches.append(Batches(corpus, stretch.seq_len, stretch.batch_size, seed, start_id, stretch.place))
+            self.stretches.append(stretch)
+        self.first_batches = self._batches[0]
+        self.first_place = self.stretches[0].place
+
+    def rows(self, step: int, rank: int = 0, world_size: int = 1) -> np.ndarray:
+        """A rank's rows of a step's batch."""
+        index = bisect.bisect_right(self.stretches, step, key=lambda stretch: stretch.first_step) - 1
+        stretch = self.stretches[index]
+        return self._batches[index].rows(step - stretch.first_step + 1, rank, world_size, stretch.spares)
+
+    def epochs(self) -> list[float]:
+        """The epochs of each source by the run's end, with what it skips and what its parents have read."""
+        return [source.epochs for source in self.stretches[-1].place_after(self.steps).sources]
+
+
+def repeats_a_cap(corpus: Corpus, data: DataConfig, epochs: Sequence[float]) -> bool:
+    """Whether the run reads a source again of which `data.max_tokens` has left a part unprepared."""
+    room = token_room(data)["train"]
+    return any(len(part.train) == room and own > 1 for part, own in zip(corpus.parts, epochs, strict=True))
