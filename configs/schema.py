@@ -24,9 +24,29 @@ Role = Literal["embedding", "head", "matrix", "gain", "scale", "bias"]  # as mod
 Name = Annotated[str, Field(pattern=r"^\w[\w-]{0,79}$")]
 
 
+class SourceEntry(Section):
+    """A source in a list, with settings of its own in place of the `data.` keys of these names."""
+
+    path: Text
+    subset: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    text_field: Text | None = None
+
+    def __str__(self) -> str:
+        return self.path
+
+    @property
+    def own_settings(self) -> dict[str, str]:
+        return self.model_dump(exclude={"path"}, exclude_none=True)
+
+
+SourceName = Text | SourceEntry
+
+
 class DataConfig(Section):
-    source: Text | Annotated[list[Text], Field(min_length=1)] = "builtin"
-    """`builtin`, a file, folder, glob or `hf://datasets/ORG/NAME`, or a list. Relative to the working folder."""
+    source: Text | Annotated[list[SourceName], Field(min_length=1)] = "builtin"
+    """`builtin`, a file, folder, glob or `hf://datasets/ORG/NAME`, or a list of these and of `{path: …, subset: …}`."""
     weights: list[NonNegative] | None = None
     """Each source's share of the batches. 0 keeps a source for a later phase. null: by size."""
     tokenizer: Text = "bpe"
@@ -59,8 +79,20 @@ class DataConfig(Section):
     """More validation sets, as name: source. Each evaluation logs `val_loss_NAME` for each."""
 
     @property
-    def sources(self) -> list[str]:
+    def entries(self) -> list[SourceName]:
         return [self.source] if isinstance(self.source, str) else self.source
+
+    @property
+    def sources(self) -> list[str]:
+        """Their paths, which are relative to the working folder."""
+        return list(map(str, self.entries))
+
+    def for_source(self, entry: SourceName) -> Self:
+        if isinstance(entry, str):
+            return self
+        is_beside_a_dataset = "://" not in entry.path and any("://" in path for path in self.sources)
+        not_its_own = dict.fromkeys(("subset", "split", "revision") if is_beside_a_dataset else ())
+        return self.model_copy(update={"source": entry.path, **not_its_own, **entry.own_settings})
 
     @model_validator(mode="after")
     def _check(self) -> Self:

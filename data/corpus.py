@@ -10,10 +10,11 @@ import numpy as np
 
 from normlab.configs.schema import DataConfig
 from normlab.data import shards
-from normlab.data.files import HUB_PREFIX
+from normlab.data.files import HUB_PREFIX, SourceFile
 from normlab.data.prepare import Source, find_source, open_source, shared_tokenizer
 from normlab.data.shards import Prepared
 from normlab.data.sources import find_token_files
+from normlab.data.split import split_sources
 from normlab.data.tokenizer import Tokenizer
 from normlab.data.tokenizer_files import given_tokenizer
 from normlab.util.errors import InputError
@@ -78,16 +79,38 @@ def refuse_idle_settings(config: DataConfig, corpus: Corpus) -> None:
             f"data.source holds the tokens of another tokenizer than {config.tokenizer}. "
             f"Prepare it again with --tokenizer {config.tokenizer}, or leave data.tokenizer out."
         )
+    _refuse_dataset_keys_without_one(config, "data.{key} is for a Hugging Face dataset, and data.source names none.")
+    for entry in config.entries:
+        if not isinstance(entry, str):
+            own = DataConfig(source=entry.path).for_source(entry)
+            _refuse_dataset_keys_without_one(own, "A source's {key} is for a Hugging Face dataset, and {path} is none.")
+
+
+def _refuse_dataset_keys_without_one(config: DataConfig, message: str) -> None:
     on_the_hub = any(name.startswith(HUB_PREFIX) for name in config.sources)
     has_folder = any(Path(name).expanduser().is_dir() and not is_prepared(name) for name in config.sources)
     for key, applies in {"subset": has_folder, "split": has_folder, "revision": False}.items():
         if getattr(config, key) and not (on_the_hub or applies):
-            raise InputError(f"data.{key} is for a Hugging Face dataset, and data.source names none. Set it to null.")
+            raise InputError(f"{message.format(key=key, path=config.source)} Set it to null.")
+
+
+def refuse_held_out_sources(config: DataConfig) -> None:
+    """Sources that are prepared apart are all trained on. With data.weights, the user has said so."""
+    if config.weights or len(config.entries) == 1 or _is_one_list(Source, config):
+        return
+    files = [name for name in config.sources if Path(name).expanduser().is_file()]
+    sides = split_sources([[SourceFile.local(Path(name).expanduser())] for name in files], has_other_text=True)
+    if held_out := [*sides.val, *sides.test]:
+        raise InputError(
+            f"{held_out[0]} is named as held-out text, and would be trained on beside sources of another kind. "
+            "Move it to data.validation, or to train on it give data.weights."
+        )
 
 
 def expected_vocab_size(config: DataConfig) -> int:
     """Without preparing the corpus, unless only that can tell."""
-    if not any(is_tokenized(name, config) for name in config.sources) and config.tokenizer != "char":
+    has_tokens = any(is_tokenized(str(each), config.for_source(each)) for each in config.entries)
+    if not has_tokens and config.tokenizer != "char":
         given = given_tokenizer(config.tokenizer)
         return given.vocab_size if given else config.vocab_size
     return open_corpus(config).tokenizer.vocab_size
@@ -101,12 +124,16 @@ def is_prepared(name: str) -> bool:
     return not name.startswith(HUB_PREFIX) and shards.is_ours(Path(name).expanduser())
 
 
+def _is_one_list(rules: type[Source], config: DataConfig) -> bool:
+    is_list = len(config.entries) > 1 and not config.weights and not any(map(is_prepared, config.sources))
+    return is_list and rules.are_read_as_one(config.entries, config)
+
+
 def _find_parts(rules: type[Source], config: DataConfig) -> list[Part]:
-    names = config.sources
-    is_list = len(names) > 1 and not config.weights and not any(map(is_prepared, names))
-    if is_list and rules.are_read_as_one(names, config):
-        return [rules.find(names, config)]
-    return [Path(name).expanduser() if is_prepared(name) else rules.find([name], config) for name in names]
+    if _is_one_list(rules, config):
+        return [rules.find(config.entries, config)]
+    pairs = zip(config.sources, config.entries, strict=True)
+    return [Path(name).expanduser() if is_prepared(name) else rules.find([entry], config) for name, entry in pairs]
 
 
 def _open_tokens(part: Part, config: DataConfig, given: Tokenizer | None, opener: Opener) -> Prepared:

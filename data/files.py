@@ -69,6 +69,7 @@ class SourceFile:
     stamp: str = ""  # changes with the content
     position: int = field(default=0, compare=False)  # how far the latest reader has come, in stored bytes
     read_as: str | None = None  # a suffix that stands in for its own
+    text_field: str | None = None  # its source's own, in place of data.text_field
 
     @classmethod
     def local(cls, path: Path) -> "SourceFile":

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from normlab.util.files import cache_folder, read_json, write_atomically, write_
 
 log = logging.getLogger(__name__)
 
-WAITS_S = (2, 8, 20, 30, 60)  # beside the retries of the Hub's own client
+WAITS_S = (2, 8, 20, 30, 60, 120, 120)  # longer in all than the 300 s over which the Hub counts requests
 NEW_OUTAGE_AFTER_S = 600  # of work without a failure
 DENIED = (401, 403)
 BUSY = (408, 429, *range(500, 600))
@@ -213,7 +214,7 @@ def dataset_files(
             "Check its name, --subset and --revision, the network, and for a gated one HF_TOKEN."
         )
     return [
-        SourceFile(location, HfFileSystem().size(location))
+        SourceFile(location, with_retries(partial(HfFileSystem().size, location)))
         if location.startswith(HUB_PREFIX)
         else SourceFile.local(Path(location))
         for location in splits[_chosen_split(name, list(map(str, splits)), config, held_out)]

@@ -4,23 +4,25 @@ import hashlib
 import itertools
 import json
 import logging
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from filelock import FileLock
 
-from normlab.configs.schema import DataConfig
+from normlab.configs.schema import DataConfig, SourceName
 from normlab.data import nanogpt, shards
 from normlab.data.files import Document, SourceFile
 from normlab.data.hub import with_retries
+from normlab.data.place import shuffled
 from normlab.data.readers import read_documents
 from normlab.data.records import SKIP_ADVICE, Reading
 from normlab.data.shards import Prepared
-from normlab.data.sources import find_files, find_token_files
-from normlab.data.split import Split, plan_split, split_sources, survey
+from normlab.data.sources import find_files, find_token_files, is_split_by_names
+from normlab.data.split import NamedSplit, Split, plan_split, split_sources, survey
 from normlab.data.token_files import index_of
 from normlab.data.token_import import adopt_tokens
 from normlab.data.tokenizer import INFO_FILE, CharTokenizer, SentencePieceTokenizer, Tokenizer
@@ -33,13 +35,16 @@ from normlab.util.files import Json, cache_folder, read_json
 log = logging.getLogger(__name__)
 
 SAMPLE_CHARS = 16_000_000  # what a tokenizer is trained on, at most
-SAMPLED_REMOTE_FILES = 4
+SAMPLED_REMOTE_FILES = 64
+FILE_ORDER_SEED = 0
 _READING_KEYS = {"val_fraction", "text_field", "encoding", "max_tokens"}
 # Under data.max_tokens, a text file is read no further than this many characters a token, or than the minimum.
 CHARS_PER_CAPPED_TOKEN = 16
 MIN_CAPPED_CHARS = 1 << 20
 MAX_NAMED_SOURCES = 64  # a longer list is a shell's expansion of a glob, and is read as one source
 MAX_RECORDED_FILES = 10_000
+
+FilesByName = dict[SourceName, list[SourceFile]]
 
 
 @dataclass
@@ -48,41 +53,54 @@ class Source:
 
     reading_version: ClassVar[int] = 3  # runs/migrate.py has the others
 
-    groups: list[list[SourceFile]]  # the training files of each source that the user named
+    groups: list[list[SourceFile]]  # the training files of each source that the user named, as they are read
     config: DataConfig
     holds_tokens: bool = False
     val_files: list[SourceFile] = field(default_factory=list)  # those that the user set aside
-    names: Sequence[str] = ()  # as data.source has them
+    names: Sequence[SourceName] = ()  # as data.source has them
 
     @classmethod
-    def find(cls, names: Sequence[str], config: DataConfig, is_quiet: bool = False) -> Self:
+    def find(cls, names: Sequence[SourceName], config: DataConfig, is_quiet: bool = False) -> Self:
         found, holds_tokens = files_by_name(names, config)
-        is_split_named = config.split and not holds_tokens
-        sides = split_sources([files for name, files in found.items() if name != "builtin" and not is_split_named])
+        sides = cls._named_split(found, holds_tokens, config)
         held_out = {*sides.val, *sides.test}
         owners: dict[SourceFile, int] = {}  # a file that is named twice is read once
         for index, files in enumerate(found.values()):
             for file in files:
                 owners.setdefault(file, index if len(found) <= MAX_NAMED_SOURCES else 0)
         trained = (file for file in owners if file not in held_out)
-        groups = [list(group) for _, group in itertools.groupby(trained, owners.get)]
+        groups = [cls._in_reading_order(list(group), config) for _, group in itertools.groupby(trained, owners.get)]
         if not is_quiet:
             sides.report()
-        return cls(groups, config, holds_tokens, sides.val, names)
+        config = config.for_source(names[0]) if len(names) == 1 else config
+        return cls(groups, config, holds_tokens, cls._in_reading_order(sides.val, config), names)
 
     @classmethod
-    def are_read_as_one(cls, names: Sequence[str], config: DataConfig) -> bool:
+    def _named_split(cls, found: FilesByName, holds_tokens: bool, config: DataConfig) -> NamedSplit:
+        named = [name for name in found if holds_tokens or is_split_by_names(str(name), config.for_source(name))]
+        return split_sources([found[name] for name in named], has_other_text=len(named) < len(found))
+
+    @classmethod
+    def _in_reading_order(cls, files: list[SourceFile], config: DataConfig) -> list[SourceFile]:
+        """Files are often sorted by date or subject, so a cap takes them in a shuffle that is the same everywhere."""
+        if not config.max_tokens:
+            return files
+        return [files[shuffled(index, len(files), FILE_ORDER_SEED)] for index in range(len(files))]
+
+    @classmethod
+    def are_read_as_one(cls, names: Sequence[SourceName], config: DataConfig) -> bool:
         """A list of text files makes one prepared folder, and so does a list of token files."""
-        if any(Path(name).expanduser().is_dir() and nanogpt.has_both_bins(name) for name in names):
+        if any(Path(str(name)).expanduser().is_dir() and nanogpt.has_both_bins(str(name)) for name in names):
             return False
-        return len({bool(find_token_files(name, config)) for name in names}) == 1
+        kinds = {bool(find_token_files(str(name), config.for_source(name))) for name in names}
+        return kinds == {False} or (kinds == {True} and all(isinstance(name, str) for name in names))
 
     @classmethod
     def tokenizer_from(cls, given: Tokenizer | None) -> Tokenizer | None:
         return given
 
     def __str__(self) -> str:
-        return ", ".join(self.names)
+        return ", ".join(map(str, self.names))
 
     @cached_property
     def train_files(self) -> list[SourceFile]:
@@ -104,7 +122,19 @@ class Source:
 
     def _reading_settings(self) -> list[Any]:
         config = self.config
-        return [self.reading_version, config.separator, config.token_dtype, list(map(len, self.groups))]
+        settings: list[Any] = [self.reading_version, config.separator, config.token_dtype, list(map(len, self.groups))]
+        # What only some sources have is added only for them, so that the others stay in the cache.
+        if any(file.text_field for file in self.files):
+            settings.append([file.text_field for file in self.files])
+        if remote := [file.location for file in self._sampled_files if file.is_remote]:
+            settings.append(remote)
+        return settings
+
+    @cached_property
+    def _sampled_files(self) -> list[SourceFile]:
+        """Each remote file costs a request, so of many only some are sampled, evenly spaced."""
+        strides = (math.ceil(len(group) / SAMPLED_REMOTE_FILES) if group[0].is_remote else 1 for group in self.groups)
+        return [file for group, stride in zip(self.groups, strides, strict=True) for file in group[::stride]]
 
     @cached_property
     def _companions(self) -> list[Path]:
@@ -143,9 +173,7 @@ class Source:
 
     def sample(self, chars: int) -> Iterator[str]:
         """Training text: all of a small source, else the head of each file in proportion to its size."""
-        files = [
-            file for group in self.groups for file in (group[:SAMPLED_REMOTE_FILES] if group[0].is_remote else group)
-        ]
+        files = self._sampled_files
         chars_per_byte = chars / max(sum(file.size for file in files), 1)
         allowance = 0.0
         for file in files:
@@ -161,16 +189,21 @@ class Source:
                         break
 
 
-def files_by_name(names: Sequence[str], config: DataConfig) -> tuple[dict[str, list[SourceFile]], bool]:
+def files_by_name(names: Sequence[SourceName], config: DataConfig) -> tuple[FilesByName, bool]:
     """Each source's files, and whether they hold tokens."""
-    tokens = {name: find_token_files(name, config) for name in names}
+    tokens = {name: find_token_files(str(name), config.for_source(name)) for name in names}
     holds_tokens = any(tokens.values())
     if holds_tokens and (text := next((name for name in names if not tokens[name]), None)):
         raise InputError(f"{text} holds no tokens, and the other sources do. Prepare them apart.")
-    found = {name: tokens[name] or find_files([name], config) for name in names}
+    found = {name: tokens[name] or _text_files(name, config) for name in names}
     if empty := next((name for name in names if not found[name]), None):
         raise InputError(f"{empty} holds no files. Check the path.")
     return found, holds_tokens
+
+
+def _text_files(name: SourceName, config: DataConfig) -> list[SourceFile]:
+    files = find_files([str(name)], config.for_source(name))
+    return files if isinstance(name, str) else [replace(file, text_field=name.text_field) for file in files]
 
 
 def prepare(source: Source, given: Tokenizer | None, folder: Path, standalone: bool = False) -> shards.Prepared:

@@ -98,9 +98,13 @@ class Reading:
         else:
             self.broken(where, "the text has half of a surrogate pair")
 
+    @property
+    def _named_field(self) -> str | None:
+        return self.file.text_field or self.config.text_field
+
     def candidates(self, names: Sequence[str]) -> list[str]:
         """The fields that may hold the text."""
-        wanted = [self.config.text_field] if self.config.text_field else ["text", "content"]
+        wanted = [self._named_field] if self._named_field else ["text", "content"]
         exact = [name for name in names if name == wanted[0]]
         return exact or [name for name in names if name.strip().lower() in map(str.lower, wanted)]
 
@@ -108,10 +112,10 @@ class Reading:
         candidates = self.candidates(names)
         if len(candidates) == 1:
             return candidates[0]
-        if not candidates and not self.config.text_field:
+        if not candidates and not self._named_field:
             self._refuse_turns_and_ids(names)
         shown = ", ".join(repr(name[:40]) for name in (candidates or names)[:12])
-        missing = f" has no field {self.config.text_field!r}" if self.config.text_field and not candidates else ""
+        missing = f" has no field {self._named_field!r}" if self._named_field and not candidates else ""
         raise InputError(f"{self.file}{missing}: which of {shown} holds the text? Name it with {FIELD_FLAG}.")
 
     def _refuse_turns_and_ids(self, names: Sequence[str]) -> None:

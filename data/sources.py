@@ -31,18 +31,29 @@ def find_files(sources: Sequence[str], config: DataConfig, reading_version: int 
     return list(dict.fromkeys(file for source in sources for file in _expand(source, config, reading_version)))
 
 
-def held_out_files(source: str, config: DataConfig) -> list[SourceFile]:
+def is_split_by_names(source: str, config: DataConfig) -> bool:
+    """Not so a dataset of which a split is read, or Python's library, whose `test` files are code like any other."""
+    if source == "builtin" or source.startswith(HUB_PREFIX):
+        return False
+    folder = Path(source).expanduser()
+    is_dataset = folder.is_dir() and (not _has_hub_source(config) or hub.saved_dataset_files(folder, config))
+    return not (config.split and is_dataset)
+
+
+def _has_hub_source(config: DataConfig) -> bool:
+    return any(name.startswith(HUB_PREFIX) for name in config.sources)
+
+
+def held_out_files(source: str, config: DataConfig, all_text: bool = False) -> list[SourceFile]:
     """What is scored of a source: its validation files, or else its test files, or else all."""
-    files = find_token_files(source, config) or _expand(source, config, held_out=True)
-    if source == "builtin" or config.split:
+    files = find_token_files(source, config) or _expand(source, config, held_out=not all_text)
+    if all_text or not is_split_by_names(source, config):
         return files
     sides = split_by_name(files)
     if held_out := sides.val or sides.test:
         log.info(
             f"Scoring the {counted(len(held_out), 'held-out file')}, such as {held_out[0]}. To score others, name them."
         )
-    else:
-        log.info(f"Scoring all of {source}, with any part that a model has trained on: no file is named as held out.")
     return held_out or files
 
 
@@ -152,8 +163,7 @@ def _expand(source: str, config: DataConfig, reading_version: int = 2, held_out:
     if path.is_dir() and source != "builtin":
         if (saved := hub.saved_dataset_files(path, config, with_validation=reading_version > 1)) is not None:
             return saved
-        is_for_another = any(name.startswith(HUB_PREFIX) for name in config.sources)
-        if (config.subset or config.split) and not is_for_another:
+        if (config.subset or config.split) and not _has_hub_source(config):
             return hub.dataset_files(str(path.absolute()), config, held_out=held_out)
     return [SourceFile.local(each) for each in _paths(source, path, reading_version)]
 

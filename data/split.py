@@ -50,11 +50,14 @@ class NamedSplit:
             log.warning(f"Left out {counted(len(self.test), 'test file')}, such as {self.test[0]}.")
 
 
-def split_by_name(files: Sequence[SourceFile], by_data_file_names: bool = True) -> NamedSplit:
-    """Any word of a path counts where half of the paths have one. Among books, `the-acid-test.txt` is a title."""
-    if len(files) < 2 or any(file.is_remote for file in files):
+def split_by_name(files: Sequence[SourceFile], by_data_file_names: bool = True, above: str | None = None) -> NamedSplit:
+    """Any word of a path counts where half of the paths have one. Among books, `the-acid-test.txt` is a title.
+
+    `above` is a folder above the files, where the run has other training text, so that all of these may be held out.
+    """
+    if not files or (len(files) < 2 and not above) or any(file.is_remote for file in files):
         return NamedSplit(list(files))
-    root = os.path.commonpath([file.location for file in files])
+    root = above or os.path.commonpath([file.location for file in files])
     paths = [PurePath(file.location[len(root) :].lstrip("/").lower()) for file in files]
     sides = [_side_by_any_word(path) for path in paths]
     if sides.count(None) > len(sides) / 2:
@@ -64,18 +67,27 @@ def split_by_name(files: Sequence[SourceFile], by_data_file_names: bool = True) 
     split = NamedSplit([])
     for file, side in zip(files, sides, strict=True):
         getattr(split, side or "train").append(file)
-    return split if split.train else NamedSplit(list(files))
+    return split if split.train or above else NamedSplit(list(files))
 
 
-def split_sources(sources: Sequence[Sequence[SourceFile]], by_data_file_names: bool = True) -> NamedSplit:
-    """Each source keeps its own split. In a list, a whole source may also be named for a side."""
+def split_sources(
+    sources: Sequence[Sequence[SourceFile]], by_data_file_names: bool = True, has_other_text: bool = False
+) -> NamedSplit:
+    """Each source keeps its own split. In a list, a whole source may also be named for a side.
+
+    `has_other_text`: the list also has a source whose names do not count, such as a dataset's training split.
+    """
     splits = [split_by_name(files, by_data_file_names) for files in sources]
-    if len(splits) == 1:
+    if len(splits) == 1 and (not has_other_text or splits[0].val or splits[0].test):
         return splits[0]
     val = dict.fromkeys(file for split in splits for file in split.val)
     test = dict.fromkeys(file for split in splits for file in split.test)
     rest = dict.fromkeys(file for split in splits for file in split.train if file not in val and file not in test)
-    across = split_by_name(list(rest), by_data_file_names)
+    above = None
+    if has_other_text and rest:
+        common = os.path.commonpath([file.location for file in rest])
+        above = str(PurePath(common).parent) if len(splits) == 1 or len(rest) == 1 else common
+    across = split_by_name(list(rest), by_data_file_names, above)
     return NamedSplit(across.train, [*val, *across.val], [*test, *across.test])
 
 

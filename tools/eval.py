@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from normlab.util.console import Parser, positive, run_command
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--data", nargs="+", metavar="SOURCE", help="whatever data.source takes")
     parser.add_argument("--tasks", nargs="+", default=[], metavar="PATH", help="files of questions, or folders of them")
     parser.add_argument("--seq-len", type=positive, metavar="N", help="default: the model's context, up to 8192")
+    parser.add_argument("--all-text", action="store_true", help="also score what is not held out, as training text")
     parser.add_reading()
     parser.add_json()
     args = parser.parse_args(argv)
@@ -28,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from normlab.configs.loading import data_config
     from normlab.data.tasks import describe_score, open_task, task_names
-    from normlab.hf.eval_texts import open_chunks
+    from normlab.hf.eval_texts import PartOfCorpus, open_chunks, trained_parts
     from normlab.hf.pretrained import find_model
 
     paths = task_names(args.tasks)
@@ -40,9 +42,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     texts = {}  # all the sources together, and then each of several alone
     if args.data:
         data = data_config(args.data, vars(args))
+        trained = [] if args.all_text else trained_parts(source, data)
         names = list(dict.fromkeys(data.sources)) if len(data.sources) > 1 else []
-        texts["" if names else data.sources[0]] = open_chunks(data, source.tokenizer)
-        texts |= {name: open_chunks(data.model_copy(update={"source": name}), source.tokenizer) for name in names}
+        texts["" if names else data.sources[0]] = open_chunks(data, source.tokenizer, trained, args.all_text)
+        for name in names:
+            with suppress(PartOfCorpus):
+                one = data.model_copy(update={"source": name})
+                texts[name] = open_chunks(one, source.tokenizer, trained, args.all_text)
 
     from normlab.hf.loading import build_model, score
     from normlab.hf.task_scores import score_requests, scorer_of, task_score

@@ -18,7 +18,7 @@ from normlab.configs.schema import DataConfig
 from normlab.data import hub
 from normlab.data.sources import held_out_files
 from normlab.util.errors import InputError, Interruption
-from tests.data.corpora import all_documents, prepared, write_json_lines
+from tests.data.corpora import all_documents, documents, prepared, write_json_lines
 from tests.support import BIN, shell
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
@@ -95,6 +95,7 @@ def prepare(repository):
             BIN / "normlab", "prepare", source, "--tokenizer=byte", "--out", repository / name, *flags, env=env
         )
 
+    run.env = env
     yield run
     server.shutdown()
 
@@ -135,3 +136,26 @@ def test_an_outage_is_waited_out_and_a_denial_is_named(monkeypatch, statuses, ou
 
     with pytest.raises(outcome, match=r"HF_TOKEN|later") if outcome else nullcontext():
         assert hub.with_retries(read) == "text"
+
+
+@pytest.mark.slow
+def test_each_source_has_its_own_subset_and_held_out_files_stay_out(repository, prepare, tiny):
+    write_json_lines(repository / "own.jsonl", ["my own text"], field="body")
+    write_json_lines(repository / "valid.jsonl", ["to validate"])
+    write_json_lines(repository / "test.jsonl", ["to test"])
+    sources = [
+        {"path": "hf://datasets/org/set", "subset": "dates"},
+        {"path": "hf://datasets/org/set", "subset": "table", "revision": "v1"},
+        {"path": str(repository / "own.jsonl"), "text_field": "body"},
+        *(str(repository / name) for name in ("valid.jsonl", "test.jsonl")),
+    ]
+    settings = [f"data.source={json.dumps(sources)}", "data.tokenizer=byte", f"out_dir={repository / 'run'}"]
+    done = shell(BIN / "normlab", "train", "--config", tiny, *settings, "--prepare-only", env=prepare.env)
+    assert done.returncode == 0, done.stderr
+    corpus = prepared(re.search(r"ready in (\S+)\. ", done.stdout + done.stderr)[1])
+    assert documents(corpus, "train") == [*TEXTS, *(f"old {number:03}" for number in range(500)), "my own text"]
+    assert documents(corpus, "val") == ["to validate"]
+
+
+def test_the_waits_outlast_the_hubs_rate_limit():
+    assert sum(hub.WAITS_S) > 300

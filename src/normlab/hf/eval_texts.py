@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,14 +12,17 @@ from normlab.configs.schema import DataConfig
 from normlab.data import nanogpt
 from normlab.data.corpus import is_prepared
 from normlab.data.files import SourceFile, pieces
+from normlab.data.prepare import MAX_RECORDED_FILES
 from normlab.data.readers import read_documents
 from normlab.data.records import Reading, Tally
 from normlab.data.shards import Prepared
 from normlab.data.sources import find_token_files, held_out_files
-from normlab.data.spans import Span
+from normlab.data.spans import Span, SpanStream
 from normlab.data.token_files import read_tokens
 from normlab.data.token_import import check_ids
 from normlab.data.tokenizer import TextStream, Tokenizer
+from normlab.hf.pretrained import Pretrained
+from normlab.runs.migrate import cached_corpus, find_corpus
 from normlab.util.console import counted
 from normlab.util.errors import InputError
 
@@ -33,11 +36,64 @@ class Chunk(NamedTuple):
     bytes: int
 
 
-def open_chunks(config: DataConfig, tokenizer: Tokenizer) -> Iterator[Chunk]:
-    """The first chunk is read at once, so that a wrong source is refused before the model is loaded."""
-    parts = itertools.chain.from_iterable([_of_source(name, config, tokenizer) for name in config.sources])
-    chunks = _capped(_with_ends_between(parts, tokenizer), config.max_tokens, tokenizer)
+def trained_parts(model: Pretrained, named: DataConfig) -> list[Prepared]:
+    """The model's own tokens: from the cache, or prepared again where the `named` sources have their names."""
+    sha256 = model.metadata.get("data_sha256")
+    if not sha256:
+        return []
+    data = model.data or named
+    if corpus := cached_corpus(data, sha256):
+        return corpus.parts
+    own_names = {Path(name).name for name in data.sources} if model.data else set(model.metadata["data"].split(", "))
+    shared = [name for name in named.sources if not is_prepared(name) and {name, Path(name).name} & own_names]
+    if not shared:
+        return []
+    if model.data:
+        here = {Path(name).name: name for name in shared}
+        moved = [here.get(Path(each).name, each) if isinstance(each, str) else each for each in data.entries]
+        if corpus := find_corpus(data.model_copy(update={"source": moved}), sha256, may_prepare=True):
+            return corpus.parts
+    raise InputError(
+        f"The model trained on a source called {Path(shared[0]).name}, whose held-out part cannot be found. "
+        f"Give the run and its unchanged files, or add --all-text to score all of {shared[0]}."
+    )
+
+
+def open_chunks(
+    config: DataConfig, tokenizer: Tokenizer, trained: Sequence[Prepared] = (), all_text: bool = False
+) -> Iterator[Chunk]:
+    """Sources from which the `trained` tokens were made give their held-out part, unless `all_text`.
+
+    The first chunk is read at once, so that a wrong source is refused before the model is loaded.
+    """
+    files = {name: [] if is_prepared(name) else held_out_files(name, config, all_text) for name in config.sources}
+    held_out = []
+    for part in () if all_text else trained:
+        if own := _files_behind(part, files):
+            log.info(f"The model trained on {next(iter(own))}, so its held-out part is scored. --all-text scores all.")
+            held_out.append(_of_streams([part.val], tokenizer))
+            files = {name: [file for file in each if file not in own] for name, each in files.items()}
+    others = [_of_source(name, each, config, tokenizer, all_text) for name, each in files.items()]
+    chunks = _with_ends_between(itertools.chain(*held_out, *others), tokenizer)
+    chunks = _capped(chunks, config.max_tokens, tokenizer)
     return itertools.chain(list(itertools.islice(chunks, 1)), chunks)
+
+
+class PartOfCorpus(InputError):
+    """The held-out tokens of a corpus do not say which of its files they are from."""
+
+
+def _files_behind(part: Prepared, files: Mapping[str, list[SourceFile]]) -> dict[SourceFile, str]:
+    """Those from which the part's training tokens were made, under any name, with their fingerprints."""
+    trained = set(part.meta.get("train_files", ()))
+    fingerprints = {file: file.fingerprint() for each in files.values() for file in each} if trained else {}
+    own = {file: fingerprint for file, fingerprint in fingerprints.items() if fingerprint in trained}
+    if own and set(own.values()) != trained:
+        raise PartOfCorpus(
+            f"The model trained on {next(iter(own))}, among other files. Name its whole corpus to score the held-out "
+            "part, or add --all-text."
+        )
+    return fingerprints if len(trained) >= MAX_RECORDED_FILES and own else own
 
 
 def text_bytes(ids: np.ndarray, tokenizer: Tokenizer) -> int:
@@ -45,13 +101,20 @@ def text_bytes(ids: np.ndarray, tokenizer: Tokenizer) -> int:
     return len(tokenizer.decode(ids.tolist()).replace("\ufffd", "?").encode())
 
 
-def _of_source(name: str, config: DataConfig, tokenizer: Tokenizer) -> Iterator[Chunk | None]:
+def _of_streams(streams: Sequence[SpanStream], tokenizer: Tokenizer) -> Iterator[Chunk | None]:
+    return _of_tokens((ids for stream in streams for span in stream.spans for ids in span.blocks()), tokenizer)
+
+
+def _of_source(
+    name: str, files: list[SourceFile], config: DataConfig, tokenizer: Tokenizer, all_text: bool
+) -> Iterator[Chunk | None]:
     """None ends a document."""
     if is_prepared(name):
         prepared = Prepared(Path(name).expanduser())
         _check_tokenizer(name, prepared.tokenizer, tokenizer)
-        return _of_tokens((ids for span in prepared.val.spans for ids in span.blocks()), tokenizer)
-    files = held_out_files(name, config)
+        return _of_streams([prepared.train, prepared.val] if all_text else [prepared.val], tokenizer)
+    if not files:
+        return iter(())
     if not find_token_files(name, config):
         return _of_files(files, config, tokenizer)
     stated = nanogpt.stated_tokenizer(files[0])

@@ -11,7 +11,7 @@ from normlab.configs import plugins
 from normlab.configs.loading import merge, validate
 from normlab.configs.model_schema import FREE_OF_THE_WEIGHTS, ROPE_KEYS, ModelConfig
 from normlab.configs.registry import LOADED
-from normlab.configs.schema import RunConfig
+from normlab.configs.schema import DataConfig, RunConfig
 from normlab.data.conventions import Conventions
 from normlab.data.files import HUB_PREFIX
 from normlab.data.tokenizer import INFO_FILE, JsonTokenizer, Tokenizer
@@ -48,6 +48,7 @@ class Pretrained:
     is_folded: bool = False  # an export whose weights took up a norm or a scale, and that cannot undo it
 
     model_type: str | None = None  # of the Hugging Face model that it is, or was trained on from
+    data: DataConfig | None = None  # of a run
 
     def refuse_if_folded(self, way_out: str = "") -> None:
         """Its logits are the trained model's, but its residual stream and its gradients are not."""
@@ -150,6 +151,7 @@ def _of_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Pretrained:
         unused=lambda names: list(set(checkpoint.weight_names) - set(names)),
         plugins_path=folder.path / plugins.FOLDER,
         model_type=folder.summary().model_type,
+        data=config.data,
     )
 
 

@@ -10,7 +10,7 @@ import jinja2
 
 from normlab.configs.loading import merge, nest
 from normlab.configs.parsing import to_yaml
-from normlab.configs.schema import RunConfig
+from normlab.configs.schema import RunConfig, SourceEntry
 from normlab.studies.recommendation import Trust
 from normlab.util.files import Settings
 
@@ -64,6 +64,8 @@ def portable_yaml(config: RunConfig, out_dir: Path, changes: Settings | None = N
 def _whole_paths(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_whole_paths, value))
+    if isinstance(value, dict) and value.keys() == SourceEntry.model_fields.keys():
+        return value | {"path": _whole_paths(value["path"])}
     if isinstance(value, dict):
         return {name: _whole_paths(each) for name, each in value.items()}
     if value is None or value in _NO_PATHS:

@@ -1,7 +1,7 @@
 """Opening what earlier releases stored. No other module knows how they differ from this one."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from normlab.configs.deepspeed_section import value_at
 from normlab.configs.loading import CAP
-from normlab.configs.schema import NO_SEPARATOR, DataConfig, RunConfig
+from normlab.configs.schema import NO_SEPARATOR, DataConfig, RunConfig, SourceName
 from normlab.data import nanogpt, shards
 from normlab.data.batches import bigram_loss, validation_rows
 from normlab.data.corpus import Corpus, is_prepared, open_corpus
-from normlab.data.files import HUB_PREFIX
-from normlab.data.prepare import NotCached, Source, files_by_name
+from normlab.data.files import HUB_PREFIX, SourceFile
+from normlab.data.prepare import FilesByName, NotCached, Source, files_by_name
 from normlab.data.readers import READERS
 from normlab.data.records import is_wet
 from normlab.data.shards import Prepared
@@ -40,13 +40,33 @@ _SHIPPED_DATA = (
 )
 
 
-class SourceV2(Source):
+class SourceV3(Source):
+    """A cap takes the first files, a tokenizer samples a dataset's first four, and a dataset hides held-out names."""
+
+    @classmethod
+    def _named_split(cls, found: FilesByName, holds_tokens: bool, config: DataConfig) -> NamedSplit:
+        is_split_named = config.split and not holds_tokens
+        return split_sources([files for name, files in found.items() if name != "builtin" and not is_split_named])
+
+    @classmethod
+    def _in_reading_order(cls, files: list[SourceFile], config: DataConfig) -> list[SourceFile]:
+        return files
+
+    def _reading_settings(self) -> list[Any]:
+        return super()._reading_settings()[:4]
+
+    @cached_property
+    def _sampled_files(self) -> list[SourceFile]:
+        return [file for group in self.groups for file in (group[:4] if group[0].is_remote else group)]
+
+
+class SourceV2(SourceV3):
     """A list is capped and split as one source, few documents are always picked, and no separator is found."""
 
     reading_version = 2
 
     @classmethod
-    def find(cls, names: Sequence[str], config: DataConfig, is_quiet: bool = True) -> Self:
+    def find(cls, names: Sequence[SourceName], config: DataConfig, is_quiet: bool = True) -> Self:
         found, holds_tokens = files_by_name(names, config)
         if "builtin" in names or (config.split and not holds_tokens):
             sides = NamedSplit(list(dict.fromkeys(file for files in found.values() for file in files)))
@@ -64,24 +84,24 @@ class SourceV2(Source):
         return fitted_split(documents, self.config.val_fraction, may_pick=self.config.weights is None)
 
 
-class SourceV1(Source):
+class SourceV1(SourceV3):
     """It also knows no named split, WET header or token file but nanoGPT's, and cuts no large document."""
 
     reading_version = 1
 
     @classmethod
-    def find(cls, names: Sequence[str], config: DataConfig, is_quiet: bool = True) -> Self:
+    def find(cls, names: Sequence[SourceName], config: DataConfig, is_quiet: bool = True) -> Self:
         config = config.model_copy(update={"separator": NO_SEPARATOR})
-        if len(names) == 1 and (bins := nanogpt.bin_files(names[0])):
+        if len(names) == 1 and (bins := nanogpt.bin_files(str(names[0]))):
             return cls([bins], config, holds_tokens=True, names=names)
-        files = find_files(names, config, reading_version=1)
+        files = find_files(list(map(str, names)), config, reading_version=1)
         if files and not files[0].is_remote and files[0].format not in set(READERS) - {".wet"} and is_wet(files[0]):
             files = [replace(file, read_as=".txt") if file.format == files[0].format else file for file in files]
         return cls([files], config, names=names)
 
     @classmethod
-    def are_read_as_one(cls, names: Sequence[str], config: DataConfig) -> bool:
-        return not any(map(nanogpt.bin_files, names))
+    def are_read_as_one(cls, names: Sequence[SourceName], config: DataConfig) -> bool:
+        return not any(nanogpt.bin_files(str(name)) for name in names)
 
     @classmethod
     def tokenizer_from(cls, given: Tokenizer | None) -> Tokenizer | None:
@@ -105,7 +125,7 @@ class SourceV1(Source):
         return fitted_split(documents, self.config.val_fraction, may_pick=self.config.weights is None, may_cut=False)
 
 
-EARLIER_RULES = (SourceV2, SourceV1)
+EARLIER_RULES = (SourceV3, SourceV2, SourceV1)
 
 
 def stored_corpus(config: DataConfig, sha256: str | None) -> Corpus:
@@ -114,6 +134,15 @@ def stored_corpus(config: DataConfig, sha256: str | None) -> Corpus:
         if sha256 and (corpus := find_corpus(config, sha256, may_prepare)):
             return corpus
     return open_corpus(config)
+
+
+def corpus_of_rows(config: DataConfig, has_rows: Callable[[Corpus], bool]) -> Corpus:
+    """For a table with rows under this cap: today's tokens, unless only those that SourceV3's cap took have rows."""
+    today = open_corpus(config)
+    if has_rows(today):
+        return today
+    earlier = open_corpus(config, SourceV3)
+    return earlier if has_rows(earlier) else today
 
 
 def find_corpus(config: DataConfig, sha256: str, may_prepare: bool = False) -> Corpus | None:
@@ -153,7 +182,7 @@ def _by_config(config: DataConfig, sha256: str) -> Corpus | None:
         return None
     if corpus := find_corpus(config, sha256):
         return corpus
-    sources = [Source.find([name], config, is_quiet=True) for name in config.sources if not is_prepared(name)]
+    sources = [Source.find([name], config, is_quiet=True) for name in config.entries if not is_prepared(str(name))]
     if sum(file.size for source in sources for file in source.files) <= MAX_PREPARED_BYTES:
         return stored_corpus(config, sha256)
     return None

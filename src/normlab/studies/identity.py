@@ -8,7 +8,7 @@ from normlab.configs.deepspeed_section import OWNED_DEEPSPEED_KEYS
 from normlab.configs.loading import flatten
 from normlab.configs.model_schema import ModelConfig
 from normlab.configs.placements import PLACEMENTS, Placement
-from normlab.configs.schema import RunConfig
+from normlab.configs.schema import RunConfig, SourceName
 from normlab.util.files import Settings
 
 # A key that is in none of these lists counts as changing the result, so a new one is safe by default.
@@ -68,9 +68,13 @@ def is_execution_key(key: str) -> bool:
 def resolved_settings(config: RunConfig) -> Settings:
     """Every setting by its dotted key, with each path in one spelling."""
     settings = flatten(config.model_dump(mode="json", exclude={"out_dir"}))
-    settings["data.source"] = config.data.sources
+    settings["data.source"] = [_entry(each) for each in config.data.entries]
     settings["train.precision"] = config.requested_precision or "auto"
     return settings | {key: _resolved(settings[key]) for key in _PATHS}
+
+
+def _entry(source: SourceName) -> str | Settings:
+    return source if isinstance(source, str) else {"path": _resolved(source.path), **source.own_settings}
 
 
 def result_settings(config: RunConfig) -> Settings:
@@ -119,7 +123,7 @@ def _set_fields(row: Placement) -> Settings:
 def _resolved(value: Any) -> Any:
     if isinstance(value, list):
         return [_resolved(item) for item in value]
-    if value is None or value in _NAMES_THAT_ARE_NO_PATHS or "://" in value:
+    if not isinstance(value, str) or value in _NAMES_THAT_ARE_NO_PATHS or "://" in value:
         return value
     try:
         return str(Path(value).expanduser().resolve())

@@ -10,17 +10,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from normlab.configs.schema import RunConfig
+from normlab.configs.schema import DataConfig, RunConfig
 from normlab.configs.study import Cell, Study
 from normlab.data.corpus import Corpus
 from normlab.hf.pretrained import with_pretrained_shape
 from normlab.runs.checkpoint import Checkpoint, find_checkpoint
 from normlab.runs.folder import RunFolder
 from normlab.runs.history import read_history
-from normlab.runs.migrate import stored_corpus
+from normlab.runs.migrate import corpus_of_rows, stored_corpus
 from normlab.studies.comparisons import grouped
 from normlab.studies.identity import is_execution_key, resolved_settings, result_settings
 from normlab.studies.results import has_started, read_record
+from normlab.studies.results_table import ResultsTable
 from normlab.training.job import with_stored_settings
 from normlab.training.preflight import preflight
 from normlab.util.console import counted
@@ -79,7 +80,7 @@ class Matching:
     )  # by its path from the sweep: a run's checkpoint to start from
 
 
-def match_runs(study: Study, out: Path, parents: dict[str, Settings]) -> Matching:
+def match_runs(study: Study, out: Path, parents: dict[str, Settings], table: ResultsTable | None = None) -> Matching:
     """Checks each cell, and prepares its data. It writes nothing into `out`."""
     matching = Matching(parents=dict(parents))
     stored = _stored_runs(out, matching.damaged)
@@ -101,7 +102,12 @@ def match_runs(study: Study, out: Path, parents: dict[str, Settings]) -> Matchin
         if identity.data not in corpora:
             # A relative path reads otherwise from another working folder, so any run's tokens are worth a try.
             known = earlier_tokens.get(identity.data) or next(iter(earlier_tokens.values()), None)
-            corpora[identity.data] = stored_corpus(identity.config.data, known)
+            data = identity.config.data
+            if table and not known and data.max_tokens and table.has_cap(data.max_tokens):
+                corpora[identity.data] = _corpus_of_table(table, data, configs)
+                earlier_tokens[identity.data] = corpora[identity.data].sha256
+            else:
+                corpora[identity.data] = stored_corpus(data, known)
         corpus = corpora[identity.data]
         candidates = unmatched[identity.training]
         run = _best_match(identity, corpus, varied, candidates)
@@ -124,6 +130,10 @@ def match_runs(study: Study, out: Path, parents: dict[str, Settings]) -> Matchin
 
     _explain_new_runs(new_runs, [run for runs in unmatched.values() for run in runs])
     return matching
+
+
+def _corpus_of_table(table: ResultsTable, data: DataConfig, configs: list[RunConfig]) -> Corpus:
+    return corpus_of_rows(data, lambda corpus: any(table.find(config, corpus) for config in configs))
 
 
 def _check_optimizer(config: RunConfig, ranks: int) -> None:

@@ -162,6 +162,9 @@ class ResultsTable:
         run.summary |= {"data_sha256": corpus.sha256, "tokenizer_sha256": corpus.tokenizer.sha256}
         return run
 
+    def has_cap(self, max_tokens: int) -> bool:
+        return any(row.cells.get("data.max_tokens") == str(max_tokens) for row in self._rows.values())
+
     def add(self, run: RunResult) -> None:
         row = row_of(run)
         if row[KEY_COLUMN] in self._rows:

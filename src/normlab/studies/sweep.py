@@ -63,7 +63,7 @@ class RunQueue:
         self.study = study
         self.out = out
         self.table = ResultsTable(table) if table else None
-        self.matching = _checked_matching(study, out)
+        self.matching = _checked_matching(study, out, self.table)
         self.configs = self.matching.configs
         self._varied = _varied_keys(self.configs)  # TensorBoard's HParams shows these
         self._finished: dict[str, RunResult] = {}  # by out_dir
@@ -202,7 +202,7 @@ def last_words(attempt: Attempt) -> str:
     return lines[-1] if lines else f"exit status {attempt.status}"
 
 
-def _checked_matching(study: Study, out: Path) -> Matching:
+def _checked_matching(study: Study, out: Path, table: ResultsTable | None) -> Matching:
     if RunFolder(out).exists():
         raise InputError(f"{out} has a summary.json, as a run folder does. Give the sweep a folder of its own.")
     check_sweep_folder(out)
@@ -212,7 +212,7 @@ def _checked_matching(study: Study, out: Path) -> Matching:
         raise
     except InputError:
         parents = {}  # it is ours or absent, and is written again from the study
-    return match_runs(study, out, parents)
+    return match_runs(study, out, parents, table)
 
 
 def _varied_keys(configs: list[RunConfig]) -> list[str]:

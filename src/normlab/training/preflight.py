@@ -17,7 +17,7 @@ from normlab.configs.phases import LAYOUT_KEYS
 from normlab.configs.placements import PLACEMENTS
 from normlab.configs.schema import DataConfig, RunConfig
 from normlab.data.batches import PADDING, Batches, evaluation_rows, started, validation_rows
-from normlab.data.corpus import Corpus, is_prepared, refuse_idle_settings
+from normlab.data.corpus import Corpus, is_prepared, refuse_held_out_sources, refuse_idle_settings
 from normlab.data.files import SourceFile
 from normlab.data.hub import with_retries
 from normlab.data.questions import read_questions
@@ -125,6 +125,8 @@ def checked_corpus(
     is_new = not _has_history(folder)
     if is_new and config.schedule.rewarmup_steps and not config.train.start_from:
         raise InputError("schedule.rewarmup_steps is for a run with train.start_from. Use schedule.warmup_steps.")
+    if is_new:
+        refuse_held_out_sources(config.data)
     corpus = open_data(config.data) if open_data else stored_corpus(config.data, _known_tokens(folder, config))
     if is_new:
         refuse_idle_settings(config.data, corpus)
