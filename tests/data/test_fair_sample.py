@@ -38,11 +38,12 @@ def test_a_test_file_beside_a_prepared_folder_is_refused(runs, corpus, capsys):
     assert "test.jsonl is named as held-out text" in capsys.readouterr().err
 
 
-def test_eval_on_a_runs_own_corpus_scores_its_held_out_part(trained, corpus, tmp_path, monkeypatch, capsys):
+def test_eval_on_a_runs_own_corpus_scores_its_held_out_part(runs, corpus, tmp_path, monkeypatch, capsys):
     def scored(model, *flags):
         assert main(["eval", str(model), "--json", "--data", *map(str, flags)]) == 0
         return json.loads(capsys.readouterr().out)
 
+    trained = runs.train("train.eval_tokens=1e5")
     copy = shutil.copy(corpus, tmp_path / "renamed.txt")
     assert main(["export", str(trained.path), "--out", str(tmp_path / "export")]) == 0
     capsys.readouterr()

@@ -55,7 +55,7 @@ def config_of(command):
 )
 def test_the_verdict_in_a_summary(folder, losses, unigram_loss, val_loss, verdict):
     found = conclude(history_of(losses, unigram_loss), folder, CONFIG, val_loss, False, "fp32")
-    assert (found["verdict"], found["verdict_rule"]) == (verdict, 3)
+    assert (found["verdict"], found["verdict_rule"]) == (verdict, 4)
     assert (found["post_mortem"] is None) == (verdict == "stable")
 
 
@@ -170,7 +170,7 @@ def test_a_stored_run_is_judged_again_and_left_as_it_is(folder):
 
     folder.metrics_path.write_text("".join(json.dumps(row) + "\n" for row in rows_of(CLIMB)))
     today = rejudged(folder)
-    assert (today.verdict, today.verdict_rule, today.bigram_loss) == ("diverged", 3, None)
+    assert (today.verdict, today.verdict_rule, today.bigram_loss) == ("diverged", 4, None)
     assert today.post_mortem["healthy_checkpoint"] == 2000
     assert folder.summary().verdict == "spiky"
 

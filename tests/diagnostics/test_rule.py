@@ -244,3 +244,13 @@ def test_half_a_million_steps():
 def test_it_imports_no_torch():
     code = "import sys, normlab.diagnostics.diagnosis; sys.exit(bool({'torch', 'deepspeed'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("plateau_steps", "final_loss", "verdict"), [(2000, 3.98, "stalled"), (2000, 3.2, "stable"), (300, 3.98, "stable")]
+)
+def test_a_long_collapse_is_forgiven_only_if_the_run_catches_up(plateau_steps, final_loss, verdict):
+    steps = np.arange(1, 4001)
+    losses = np.interp(steps, [1, 100, 100 + plateau_steps, 1500 + plateau_steps], [6.2, 4.47, 4.47, final_loss])
+    losses += np.random.default_rng(0).normal(0, 0.05, len(steps))
+    assert judge_curve(Curve(steps, losses, unigram_loss=4.47, bigram_loss=3.35, warmup_steps=200)).name == verdict

@@ -224,3 +224,38 @@ def test_nested_rows_between_flat_ones_are_read(tmp_path):
     (tmp_path / "log.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     (log,) = read_logs(tmp_path / "log.jsonl")
     assert log.curve.losses.tolist() == [5 - step / 10 for step in range(1, 21)]
+
+
+@pytest.mark.parametrize("extra", ["", ",lr"])
+def test_a_run_that_is_shorter_than_the_next_column_just_ends(read, extra):
+    rows = [f"{step},{9 - step / 4 if step < 12 else ''},{9.1 - step / 4}{extra and ',0.1'}" for step in range(1, 20)]
+    (log,) = read("\n".join([f"Step,small,large{extra}", *rows]), "runs.csv", loss_key="small")
+    assert_points(log, [(step, 9 - step / 4) for step in range(1, 12)])
+    rows = [f"{step},{9 - step / 4 if step < 12 else ''},50000" for step in range(1, 20)]
+    (log,) = read("\n".join(["Step,ce,tokens_per_s", *rows]), "one.csv", loss_key="ce")
+    assert np.isnan(log.curve.losses[11:]).sum() == 8
+
+
+def test_key_and_value_lines(read):
+    events = [{"key": "seed", "value": 3, "metadata": {"file": "a.py"}}, {"key": "run_start", "value": None}]
+    events += [{"key": "train_loss", "value": loss, "metadata": {"step_num": step}} for step, loss in POINTS]
+    assert_points(*read("Starting {rank 0}\n" + "".join(f" 0: :::MLLOG {json.dumps(each)}\n" for each in events)))
+
+
+@pytest.mark.parametrize("shards", [7, 900])
+def test_a_closing_validation_loss_has_the_last_training_step(read, shards):
+    lines = [f"{step}/200 loss: {9 - step / 40}" for step in range(10, 201, 10)]
+    lines[5:5] = ["50/200 val_loss: 8.0"]
+    (log,) = read("\n".join([*lines, f"shard [{shards}/{shards}]", "val_loss=3.1", "val_loss=3.2", ""]))
+    assert log.notes == ["Its val_loss ended at 3.200, and was lowest at step 200: 3.100."]
+
+
+def test_stages_are_judged_apart_and_a_start_from_scratch_is_a_restart(read):
+    def steps(count, first_loss):
+        return "".join(f"step {step} loss {first_loss - step / 100}\n" for step in range(1, count + 1))
+
+    for later in (20, 300):
+        logs = read(steps(200, 10) + steps(later, 4))
+        assert [(log.source[-7:], len(log.curve.steps)) for log in logs] == [("stage 1", 200), ("stage 2", later)]
+    (log,) = read(steps(50, 10) + steps(200, 10))
+    assert "50 losses that were abandoned" in log.notes[0]

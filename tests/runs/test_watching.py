@@ -35,7 +35,7 @@ def status(folder, capsys):
 def test_the_figures_of_a_run_that_is_under_way(running, capsys):
     with beating(running):
         found = status(running, capsys)
-        assert main(["status", str(running)]) == 0 and "spike at step 80, block 1" in capsys.readouterr().out
+        assert main(["status", str(running)]) == 0 and "one high loss at step 80, block 1" in capsys.readouterr().out
     expected = {"alive": True, "step": 100, "loss": 4, "trend": "falling", "tokens_per_s": 200, "mfu": 0.2}
     assert found.items() >= (expected | {"seconds_left": 100, "last_checkpoint": 90}).items()
 

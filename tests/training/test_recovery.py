@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from normlab.cli import main
 from normlab.configs.loading import load_config
 from normlab.configs.schema import RunConfig
-from normlab.diagnostics.alarms import loss_trend, patience_for
+from normlab.diagnostics.alarms import loss_trend, patience_for, was_sound_until
 from normlab.diagnostics.verdict import judge_curve
 from normlab.runs.curve import Branch
 from normlab.runs.history import History
@@ -23,7 +23,7 @@ from normlab.training import checkpoint, trainer
 from normlab.training.recovery import RecoveryPolicy
 from normlab.training.schedule import RunSchedule
 from tests.diagnostics.histories import with_rise
-from tests.support import assert_same_tensors, column, stored_tensors
+from tests.support import assert_same_tensors, column, spoil_steps, stored_tensors
 from tests.training.failures import with_garbage
 
 SMALL = ["model.n_layer=1", "train.steps=100", "train.batch_size=4", "monitor.every=0", "train.eval_tokens=256"]
@@ -177,3 +177,24 @@ def test_the_hump_of_a_planned_rewarmup_is_no_trouble(height, goes_back):
 
 def test_noise_does_not_roll_back_the_last_step():
     assert not any(loss_trend(healthy(2000, 0.5, seed), 2000).has_stayed_up for seed in range(300))
+
+
+@pytest.mark.parametrize(
+    ("points", "onset"),
+    [
+        ({1: 7, 30: 3, 51: 1.5}, 52),
+        ({1: 7, 100: 4, 210: 4, 211: 2, 259: 1.8}, 260),  # onto easier data
+        ({1: 7, 100: 4, 220: 4, 259: 6}, 221),  # the loss rose first
+    ],
+)
+def test_a_run_that_turns_non_finite_is_sound_until_then(points, onset):
+    steps = np.arange(1, max(points) + 1)
+    losses = np.interp(steps, list(points), list(points.values())) + np.random.default_rng(0).normal(
+        0, 0.02, len(steps)
+    )
+    assert was_sound_until(losses, 1000) + 1 == onset
+
+
+def test_recovery_names_the_first_non_finite_step(runs):
+    run = runs.train("train.steps=100", "train.recover=true", patch=partial(spoil_steps, range(52, 57)))
+    assert [(each["onset"], each["checkpoint"]) for each in run.summary().recoveries] == [(52, 40)]

@@ -127,6 +127,18 @@ def loss_trend(losses: np.ndarray, planned_steps: int, after: int = 0, block_ste
     return LossTrend(after + last_good_step, float(best[-1]), has_stayed_up)
 
 
+def was_sound_until(losses: np.ndarray, planned_steps: int, after: int = 0) -> int:
+    """The last good step of a run that then turned non-finite. A loss that was falling fast was good to the end."""
+    last_good_step = loss_trend(losses, planned_steps, after).last_good_step
+    since = _capped(losses[max(last_good_step - BLOCK_STEPS, 0) :])
+    if len(since) < BLOCK_STEPS:
+        return len(losses)
+    levels = median_filter(since, BLOCK_STEPS // 2, mode="reflect")
+    has_risen = levels[-1] > levels.min() + max(MIN_RISE, PEAK_SIGMAS * noise(since))
+    has_crept = len(since) > 3 * BLOCK_STEPS and levels[-1] > levels[0]
+    return last_good_step if has_risen or has_crept else len(losses)
+
+
 def turning_step(losses: np.ndarray) -> int:
     """Where the loss was lowest. One that creeps up turns long before it leaves its best level."""
     return int(np.argmin(median_filter(_capped(losses), 2 * BLOCK_STEPS + 1, mode="reflect"))) + 1

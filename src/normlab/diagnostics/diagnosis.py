@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from normlab.diagnostics.verdict import RULE_VERSION, Verdict, judge_curve
+from normlab.diagnostics.verdict import Verdict, judge_curve
 from normlab.runs.logs.columns import Log
-from normlab.runs.records import NO_VERDICT
+from normlab.runs.records import NO_VERDICT, RULE_VERSION
 from normlab.util.errors import InputError
 from normlab.util.files import Contents, Json, OutputFolder
 

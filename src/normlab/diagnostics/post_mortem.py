@@ -10,11 +10,11 @@ import numpy as np
 from normlab.configs.schema import RunConfig
 from normlab.diagnostics.signals import STEPS_AFTER, Move, moves_of_a_rise, moves_of_a_stall
 from normlab.diagnostics.suggestions import retry, suggest
-from normlab.diagnostics.verdict import RULE_VERSION, judge_curve
+from normlab.diagnostics.verdict import judge_curve
 from normlab.runs.folder import RunFolder
 from normlab.runs.history import History
 from normlab.runs.migrate import stored_bigram_loss
-from normlab.runs.records import Summary
+from normlab.runs.records import RULE_VERSION, Summary, has_earlier_verdict
 from normlab.util.console import counted
 from normlab.util.files import Json, strict
 
@@ -69,10 +69,9 @@ def rejudged(folder: RunFolder, history: History | None = None, config: RunConfi
     summary = folder.summary()
     if summary.status not in ("finished", "pruned") or not summary.verdict_rule:
         return summary
-    is_outdated = summary.verdict_rule < RULE_VERSION
     # A command names the folder and a checkpoint, and either may have moved since.
     has_command = summary.verdict_rule == RULE_VERSION and "command" in (summary.post_mortem or {})
-    if not (is_outdated or has_command):
+    if not (has_earlier_verdict(summary) or has_command):
         return summary
     history = History.of(summary, folder.metrics()) if history is None else copy.copy(history)
     if not len(history) or history.steps[-1] != summary.steps:

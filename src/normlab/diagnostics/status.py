@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
-from statistics import median, pstdev
+from statistics import fmean, median, pstdev
 
 from normlab.runs.folder import RunFolder
-from normlab.runs.records import COLLAPSE_GAP, LARGEST_LOGIT, MetricsRow, recoveries_of
+from normlab.runs.records import COLLAPSE_GAP, LARGEST_LOGIT, MetricsRow, has_earlier_verdict, recoveries_of
 from normlab.runs.study_folder import find_run_folders
 from normlab.util.console import Table, number
 from normlab.util.errors import InputError, NewerFormat
@@ -24,6 +24,7 @@ MAX_ALARMS = 5
 
 MAX_ROWS = 40
 _ORDER = ("running", "dead", "crashed", "damaged", "interrupted", "waiting")
+_SPIKES = {"loss": "one high loss", "grad_norm": "gradient spike"}  # a verdict's spike is a rise that lasts
 _WORDS = {
     "dead": "dead: its job has ended without saving. The same command resumes it",
     "running": "running, and alive",
@@ -35,6 +36,7 @@ class Alarm:
     step: int
     kind: str
     layer: int | None
+    measure: str | None = None  # of a spike: `loss` or `grad_norm`, whichever stood out more
 
 
 @dataclass
@@ -92,6 +94,10 @@ def read_status(path: Path, name: str, tail_bytes: int) -> RunStatus:
     if not folder.exists():
         return RunStatus(name, "running" if is_alive else "waiting", bool(is_alive))
     summary = folder.summary()
+    if has_earlier_verdict(summary):
+        from normlab.diagnostics.post_mortem import rejudged  # imports scipy
+
+        summary = rejudged(folder)
     rows = folder.last_metrics(tail_bytes)
     if any("loss" not in row for row in rows):
         raise InputError(f"{folder.metrics_path} is damaged near its end. Restore the file.")
@@ -165,10 +171,11 @@ def _trend(losses: list[float]) -> tuple[str | None, float | None]:
 def _alarms(rows: list[MetricsRow]) -> list[Alarm]:
     alarms = []
     calm: list[float | None] = []  # the gradient norms of the latest monitored step without an alarm
-    for row in rows:
+    for index, row in enumerate(rows):
         norms = row.get("alarm_grad_norms") or row.get("layer_grad_norm")
         if kind := row.get("alarm") or (row.get("skipped") != "loss_scale" and row.get("skipped")):
-            alarms.append(Alarm(row["step"], kind, _most_grown(norms, calm) if norms else None))
+            measure = _most_raised(row, rows[max(index - RECENT_STEPS, 0) : index]) if kind == "spike" else None
+            alarms.append(Alarm(row["step"], kind, _most_grown(norms, calm) if norms else None, measure))
         elif norms:
             calm = norms
     latest: Json = next((row for row in reversed(rows) if "layer_residual_rms" in row), {})
@@ -181,6 +188,16 @@ def _alarms(rows: list[MetricsRow]) -> list[Alarm]:
         if layers:
             alarms.append(Alarm(latest["step"], kind, layers[0]))
     return sorted(alarms, key=lambda alarm: alarm.step)
+
+
+def _most_raised(row: MetricsRow, before: list[MetricsRow]) -> str | None:
+    deviations = {}
+    for key in ("loss", "grad_norm"):
+        values = [each[key] for each in before if each.get(key) is not None]
+        if row.get(key) is not None and len(set(values)) > 1:
+            mean = fmean(values)
+            deviations[key] = (row[key] - mean) / math.dist(values, [mean] * len(values))
+    return max(deviations, key=deviations.__getitem__, default=None)
 
 
 def _most_grown(norms: list[float | None], calm: list[float | None]) -> int:
@@ -196,7 +213,8 @@ def describe(run: RunStatus) -> str:
     lines = {"step": _progress(run) + (f", in phase {run.phase}" if run.phase else "")}
     if run.last_step_age_s is not None:
         lines["step"] += f", {_duration(run.last_step_age_s)} ago"
-        trend = f", {run.trend} ({run.loss_change:+.3f} in {run.trend_steps} steps)" if run.trend else ""
+        halves = f"between the medians of the halves of the last {run.trend_steps} steps"
+        trend = f", {run.trend} ({run.loss_change:+.3f} {halves})" if run.trend else ""
         lines |= {
             "loss": "not finite" if run.loss is None else f"{run.loss:.4f}{trend}",
             "validation loss": number(run.val_loss, ".4f"),
@@ -251,4 +269,5 @@ def _duration(seconds: float | None) -> str:
 
 def _alarm(alarm: Alarm) -> str:
     where = "" if alarm.layer is None else f", block {alarm.layer}"
-    return f"{alarm.kind.replace('_', ' ')} at step {alarm.step:,}{where}"
+    what = _SPIKES.get(alarm.measure or "", alarm.kind.replace("_", " "))
+    return f"{what} at step {alarm.step:,}{where}"

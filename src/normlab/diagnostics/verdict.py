@@ -1,6 +1,6 @@
 """The rule that calls a run stable, spiky, stalled or diverged. docs/methods/verdict.md states it in words.
 
-Changing a number or a clause, here or in rises.py, changes what stored verdicts mean: raise RULE_VERSION with it.
+Changing a number or a clause, here or in rises.py, changes what stored verdicts mean: raise records.RULE_VERSION.
 """
 
 import math
@@ -15,12 +15,12 @@ from normlab.runs.curve import Branch, Curve
 from normlab.runs.records import VerdictName
 from normlab.util.errors import InputError
 
-RULE_VERSION = 3
-
 BIGRAM_SHARE = 1 / 3  # of what a bigram table gains over the unigram loss: a run that gains this has learned
 UNIGRAM_SHARE = 0.1  # of the unigram loss: the same, where the bigram loss is unknown
 EARLY_SHARE = 0.05  # of the unigram loss: enough for a run that is short, or has not levelled off
 STILL_FALLING = 0.01  # of the unigram loss, from the third quarter of a run to the last
+PLATEAU_BAND = 0.15  # of the bigram table's gain: a loss this near the unigram loss sits on it
+PLATEAU_SHARE = 0.4  # of a run's steps: what a collapse must have cost it
 UNTRAINED_LOSS = 4.0  # about that of a uniform guess among 55 tokens; no vocabulary of text is much smaller
 MIN_POINTS = 10
 FALL_ERRORS = 3.0  # standard errors
@@ -197,6 +197,16 @@ def _is_too_short_to_stall(curve: Curve, losses: np.ndarray) -> bool:
     return len(losses) < MIN_POINTS or curve.last_step < MIN_STALL_STEPS or curve.last_step <= curve.warmup_steps
 
 
+def _steps_lost_to_a_collapse(curve: Curve, unigram_loss: float, losses: np.ndarray, final_loss: float) -> int:
+    """Those on the unigram loss after the warmup, if they are much of a run that ends above the bigram table."""
+    if curve.bigram_loss is None or not curve.bigram_loss < min(final_loss, unigram_loss):
+        return 0
+    is_on_it = np.abs(levels(losses) - unigram_loss) < PLATEAU_BAND * (unigram_loss - curve.bigram_loss)
+    share = np.mean(is_on_it & (curve.steps[np.isfinite(curve.losses)] > curve.warmup_steps))
+    steps = round(share * (curve.last_step - int(curve.steps[0]) + 1))
+    return steps if share >= PLATEAU_SHARE and steps >= MIN_STALL_STEPS else 0
+
+
 def _judge_against_tables(curve: Curve, unigram_loss: float, losses: np.ndarray, spikes: list[int]) -> Verdict:
     kind, final_loss = _final_loss(curve, losses)
     gain = unigram_loss - final_loss
@@ -206,6 +216,10 @@ def _judge_against_tables(curve: Curve, unigram_loss: float, losses: np.ndarray,
     ending = f"it ended at a {kind} loss of {final_loss:.3f}{remark}, against a unigram loss of {unigram_loss:.3f}"
     if curve.bigram_loss is not None:
         ending += f" and a bigram loss of {curve.bigram_loss:.3f}"
+    lost_steps = _steps_lost_to_a_collapse(curve, unigram_loss, losses, final_loss)
+    if lost_steps and gain >= min(needed, EARLY_SHARE * unigram_loss):
+        reason = f"it sat on the unigram loss for about {lost_steps:,} steps, and did not catch up: {ending}"
+        return Verdict("stalled", reason, spikes)
     if gain >= needed:
         return _trained(ending, spikes)
 

@@ -16,10 +16,12 @@ from normlab.data.conventions import Conventions
 from normlab.data.files import HUB_PREFIX
 from normlab.data.tokenizer import INFO_FILE, JsonTokenizer, Tokenizer
 from normlab.data.tokenizer_files import MADE_KINDS, as_stored, given_tokenizer, is_hub_name, load_tokenizer
+from normlab.diagnostics.post_mortem import rejudged
 from normlab.hf.hub_models import CONFIG_FILE, HubFolder, download, model_tokenizer
 from normlab.hf.lineage import lineage_of, run_of
 from normlab.runs.checkpoint import Checkpoint, find_checkpoint
 from normlab.runs.folder import RunFolder
+from normlab.runs.records import has_earlier_verdict
 from normlab.runs.study_folder import REPORT_FILE, REPORT_VERSION
 from normlab.util.console import counted
 from normlab.util.errors import InputError
@@ -192,7 +194,7 @@ def _stored_tensor(checkpoint: Checkpoint, name: str) -> "Tensor":
 
 def _metadata(folder: RunFolder, config: RunConfig, checkpoint: Checkpoint) -> Json:
     """They are published with an export, so a source is named without its path."""
-    summary = folder.summary()
+    summary = rejudged(folder, config=config) if has_earlier_verdict(folder.summary()) else folder.summary()
     train = config.train
     row: Json = next((row for row in folder.metrics() if row["step"] == checkpoint.step), {})
     return {

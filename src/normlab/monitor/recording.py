@@ -15,11 +15,11 @@ from torch import Tensor
 
 from normlab.diagnostics.alarms import WINDOW, SpikeDetector
 from normlab.diagnostics.post_mortem import conclude
-from normlab.diagnostics.verdict import RULE_VERSION, UNIGRAM_SHARE
+from normlab.diagnostics.verdict import UNIGRAM_SHARE
 from normlab.monitor.gradients import LocalGradients
 from normlab.monitor.measures import BlockParameters, World
 from normlab.runs.folder import EXTERNAL, SUMMARY_FILE, RunFolder
-from normlab.runs.records import Summary
+from normlab.runs.records import RULE_VERSION, Summary
 from normlab.runs.writer import EarlierSteps, RunWriter
 from normlab.util.errors import InputError
 from normlab.util.files import Contents, Json, OutputFolder

@@ -10,6 +10,7 @@ from normlab.util.files import Json
 Status = Literal["running", "finished", "interrupted", "pruned", "crashed"]
 VerdictName = Literal["stable", "spiky", "stalled", "diverged"]
 NO_VERDICT = "no verdict"
+RULE_VERSION = 4  # of diagnostics/verdict.py
 LAYER_PREFIX = "layer_"
 COLLAPSE_GAP = 0.005  # a token similarity this near 1 is a collapse
 
@@ -158,6 +159,11 @@ class Recovery:
         since = "" if self.cause == "stall" else f", from step {self.onset:,}"
         back = f"went back to step {self.checkpoint:,}" if self.checkpoint else "began again"
         return f"At step {self.step:,} {_CAUSES[self.cause]}{since}. The run {back}, with {' and '.join(cures)}."
+
+
+def has_earlier_verdict(summary: Json) -> bool:
+    """Whether `post_mortem.rejudged` must be asked for its verdict."""
+    return 0 < (summary.get("verdict_rule") or 0) < RULE_VERSION
 
 
 def recoveries_of(summary: Json) -> list[Recovery]:

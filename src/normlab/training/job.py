@@ -18,11 +18,11 @@ from normlab.configs.registry import Plugin
 from normlab.configs.schema import RunConfig
 from normlab.data.hub import pinned_in
 from normlab.data.tasks import describe_score, open_task
-from normlab.diagnostics.post_mortem import describe
+from normlab.diagnostics.post_mortem import describe, rejudged
 from normlab.hf.pretrained import with_pretrained_shape
 from normlab.runs.folder import RunFolder
 from normlab.runs.migrate import with_stored_mlp_width
-from normlab.runs.records import NO_VERDICT, Summary, recoveries_of
+from normlab.runs.records import NO_VERDICT, Summary, has_earlier_verdict, recoveries_of
 from normlab.training.launch import FORWARDING_ADVICE, Launch, end_with_the_launcher, is_missing_from_launcher
 from normlab.training.preflight import Job, check_folder, checked_corpus, named_validation_rows, preflight
 from normlab.util.console import say
@@ -192,6 +192,8 @@ def announce_outcome(job: Job, launch: Launch, summary: Summary) -> int:
     if summary["status"] == "interrupted":
         log.info(f"{config.out_dir}: saved and stopped after step {summary['steps']:,}. The same command resumes it.")
         return EXIT_RESUMABLE
+    if has_earlier_verdict(summary):
+        summary = rejudged(job.folder)
     if launch.rank == 0:
         print(_outcome(config, summary), flush=True)
     return EXIT_DIVERGED if summary["verdict"] == "diverged" else 0

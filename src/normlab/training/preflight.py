@@ -23,6 +23,7 @@ from normlab.data.hub import with_retries
 from normlab.data.questions import read_questions
 from normlab.data.sources import held_out_files
 from normlab.data.tasks import Task, open_task, unscored_tasks
+from normlab.diagnostics.post_mortem import rejudged
 from normlab.hf.eval_texts import open_chunks
 from normlab.hf.pretrained import find_pretrained, tokenizer_to_keep, with_pretrained_shape
 from normlab.runs.checkpoint import find_checkpoint
@@ -307,7 +308,7 @@ def _differences(earlier: RunConfig, config: RunConfig, prefixes: tuple[str, ...
 
 def _check_extension(folder: RunFolder, config: RunConfig) -> None:
     earlier = folder.config()
-    summary = folder.summary()
+    summary = rejudged(folder)
     taken = range(1, max(folder.checkpoint_steps(), default=0) + 1)
     changed = next((step for step in taken if learning_rate(earlier, step) != learning_rate(config, step)), None)
     if config.train.steps < earlier.train.steps:

@@ -14,10 +14,9 @@ from normlab.data.batches import bigram_loss, mean_unigram_loss
 from normlab.data.tasks import FIGURES, TaskScore
 from normlab.diagnostics.alarms import OnsetTracker
 from normlab.diagnostics.post_mortem import conclude, with_recoveries
-from normlab.diagnostics.verdict import RULE_VERSION
 from normlab.hf.lineage import run_lineage
 from normlab.hf.pretrained import tokenizer_to_keep
-from normlab.runs.records import Summary
+from normlab.runs.records import RULE_VERSION, Summary
 from normlab.runs.study_folder import SWEEP_FILE
 from normlab.runs.wandb_mirror import Address, WandbMirror
 from normlab.runs.writer import EarlierSteps, RunWriter

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from normlab.diagnostics.alarms import BLOCK_STEPS, LossTrend, loss_trend, patience_for, turning_step
+from normlab.diagnostics.alarms import BLOCK_STEPS, LossTrend, loss_trend, patience_for, turning_step, was_sound_until
 from normlab.diagnostics.suggestions import MAX_WARMUP_STEPS, RATE_FACTOR, rounded
 from normlab.diagnostics.verdict import MIN_STALL_STEPS, UNIGRAM_SHARE, judge_curve
 from normlab.runs.history import History
@@ -109,7 +109,9 @@ class RecoveryPolicy:
         learned_below = (1 - UNIGRAM_SHARE) * history.unigram_loss
         has_learned = np.nanmin(losses, initial=np.inf) < learned_below
         if is_non_finite:
-            return Divergence("non_finite", step, max(min(now.last_good_step, step - MAX_BAD_STEPS), 0))
+            curve = history.curve()
+            finite = curve.without_planned_jumps(curve.losses)[: max(step - MAX_BAD_STEPS, 0)]
+            return Divergence("non_finite", step, was_sound_until(finite, self.steps, curve.comparable_after()))
         if now.has_stayed_up:
             return Divergence(
                 "rise",
@@ -138,7 +140,7 @@ class RecoveryPolicy:
         name = f"metrics-abandoned-recovery-{len(self.schedule.recoveries) + 1}.jsonl"
         onset = divergence.last_good_step + 1
         recovery = Recovery(divergence.cause, divergence.step, onset, checkpoint, attempt, name)
-        if not divergence.last_good_step:
+        if divergence.last_good_step < BLOCK_STEPS:
             return self._with_a_gentler_start(recovery)
         # The cause comes a little before the rise, and bad data may go on past the step that showed it.
         replaced = [max(onset - BLOCK_STEPS, checkpoint + 1), divergence.step + self.patience]

@@ -1,10 +1,12 @@
 """From the columns of any trainer's log to a loss curve for each of its runs."""
 
+import itertools
 import math
 import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +26,7 @@ _STEP_KEYS = (
     "iteration",
     "iter num",
     "train step",
+    "step num",
     "step",
     "steps",
     "current steps",
@@ -40,6 +43,9 @@ _ANY_LOSS = re.compile(r"loss|cross ?entropy|\bnll\b|^value$")
 _NO_LOSS = re.compile(r"\b(scale|scaler|unigram|bigram|vs)\b")
 _VALIDATION = re.compile(r"\b(val|valid|validation|eval|test|dev)\b")
 _LISTED_KEYS = 12
+
+SAME_START = 0.1  # a first loss within this share of the log's own is that of the same weights and data
+ALIKE_FACTOR = 1.5  # between the values of two columns that are each a run's loss
 
 ABSENT = ""  # a cell in which nothing was logged. JSON's null is None.
 _WANDB_RANGE = ("__MIN", "__MAX")
@@ -156,6 +162,31 @@ class Series:
     notes: tuple[str, ...] = ()
 
 
+def as_logs(series: Series, source: str, is_table: bool = False) -> list[Log]:
+    """One for each stage of training that counts its steps from the start, such as pretraining and fine-tuning."""
+    steps, values = series.steps, series.values
+    setbacks = np.flatnonzero(np.diff(steps) < 0) + 1
+    if not len(setbacks) or (is_table and _is_shuffled(steps, len(setbacks))):
+        return [as_log(series, source, is_table)]
+    first_steps = np.unique(steps[: setbacks[0]])[:2]
+    starts = [int(index) for index in setbacks if steps[index] <= first_steps[-1]]
+    edges = [0]
+    for start, end in itertools.pairwise([*starts, len(steps)]):
+        is_other_start = abs(values[start] - values[edges[-1]]) > SAME_START * abs(values[edges[-1]])
+        is_overtaken = steps[start:].max() >= steps[edges[-1] : start].max()
+        goes_on_in_it = steps[start] > steps[edges[-1]] and is_overtaken  # from its very first checkpoint
+        if end - start > 1 and not goes_on_in_it and (is_other_start or not is_overtaken):
+            edges.append(start)
+    if len(edges) == 1:
+        return [as_log(series, source, is_table)]
+    logs = []
+    for number, (start, end) in enumerate(itertools.pairwise([*edges, len(steps)]), 1):
+        notes = series.notes if number == len(edges) else ()
+        stage = replace(series, steps=steps[start:end], values=values[start:end], notes=notes)
+        logs.append(as_log(stage, f"{source}, stage {number}", is_table))
+    return logs
+
+
 def as_log(series: Series, source: str, is_table: bool = False) -> Log:
     """The rows of a table may be in any order. In other logs, a step that goes back is always a restart."""
     if not np.all(np.abs(series.steps) < 2**62) or np.any(series.steps % 1):
@@ -267,6 +298,8 @@ def _has_grouped_digits(cells: list[Any]) -> bool:
 def wanted_keys(keys: list[str], loss_key: str | None) -> list[str]:
     """The columns that `series_of` may need, so that a reader can leave out the rest."""
     losses = [key for key in keys if _may_be_loss_column(key, loss_key)]
+    if loss_key in keys and not may_be_loss(loss_key, None):  # it may be named for a run, and so may the others
+        losses += [key for key in keys if key and keys.count(key) == 1]
     others = [find(keys) for find in (step_key, run_key, metric_key, split_key, lr_key, grad_norm_key)]
     return list(dict.fromkeys(key for key in (*others, *losses) if key is not None))
 
@@ -330,7 +363,7 @@ def _may_be_loss_column(column: str, loss_key: str | None) -> bool:
 def _series_of_column(table: Columns, column: str, other_losses: list[str]) -> list[Series]:
     losses, is_logged = table.numbers(column)
     has_other_loss = np.zeros(len(losses), bool)
-    for other in other_losses:
+    for other in [*other_losses, *_other_runs(table, column, losses)]:
         has_other_loss |= table.is_filled(other)
     # A null beside another loss is an evaluation's row. Alone, it is how strict JSON spells NaN.
     is_null = is_logged & ~table.is_filled(column)
@@ -367,6 +400,20 @@ def _series_of_column(table: Columns, column: str, other_losses: list[str]) -> l
             own_notes += _on_validation(table, other_losses, steps, of_run)
         if rows.any():
             found.append(Series(_metric(column), steps[rows], losses[rows], name, tuple(own_notes)))
+    return found
+
+
+def _other_runs(table: Columns, column: str, losses: np.ndarray) -> list[str]:
+    """Where a column's name does not say loss, those that hold values like its own."""
+    if may_be_loss(column, None):
+        return []
+    found = []
+    for key in table.columns.keys() - {column, step_key(table.columns), grad_norm_key(table.columns)}:
+        with suppress(InputError), np.errstate(all="ignore"):  # a column of text
+            ratios = table.numbers(key)[0] / losses
+            first = ratios[np.isfinite(ratios)][:3]
+            if len(first) and 1 / ALIKE_FACTOR < np.median(first) < ALIKE_FACTOR:
+                found.append(key)
     return found
 
 

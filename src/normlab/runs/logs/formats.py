@@ -79,6 +79,25 @@ def read_json_lines(file: IO[str], source: str, choose: Choice) -> Columns:
     return _table(_batches(file, source), source, choose)
 
 
+def has_key_value_lines(head: str) -> bool:
+    return any(map(_key_value_row, head.splitlines()))
+
+
+def read_key_value_lines(file: IO[str], source: str, choose: Choice) -> Columns:
+    """As MLPerf prints them among other lines: `:::MLLOG {"key": …, "value": …, "metadata": {…}}`."""
+    return _table([list(filter(None, map(_key_value_row, file)))], source, choose)
+
+
+def _key_value_row(line: str) -> Json:
+    if '"key"' not in line:
+        return {}
+    try:
+        event = json.loads(line[line.find("{") :])
+        return {**(event.get("metadata") or {}), str(event["key"]): event["value"]}
+    except (ValueError, LookupError, TypeError):
+        return {}
+
+
 def read_json_document(file: IO[str], source: str, choose: Choice) -> Columns:
     try:
         content = json.loads(file.read())

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ _COUNT = r"\d+(?:,\d{3})*(?![\d.]\d|[a-z])"
 _IS = r"""['"]?\s*(?:[:=]|is)?\s*['"\[(]?(?:tensor\()?\s*"""  # between a name and its value
 # Most trusted first. The last three have no name: 12/500, a number that starts a line, and a line's place in the file.
 _COUNTERS = ("global", "update", "step", "iter", "batch", "fraction", "leading", "line")
+_COUNTERS_OF_ANYTHING = ("batch", "fraction", "leading")
 _JSON_LINE = re.compile(r'[\s\[{]*"')
 # `trl`, `tel` and `s` are llm.c's, and a bare `train` or `val` follows the step in build-nanogpt's log.txt.
 _MARKS = re.compile(
@@ -53,6 +55,7 @@ class Line:
     losses: dict[str, float] = field(default_factory=dict)
     grad_norm: float | None = None
     has_lr: bool = False
+    is_under_a_heading: bool = False  # its counts are another line's
 
     @property
     def is_evaluation(self) -> bool:
@@ -85,6 +88,7 @@ def read_text_log(file: IO[str], source: str, loss_key: str | None) -> tuple[Col
     main = loss_key if loss_key and loss_key in names else main
 
     counter = _counter_of([line for line in lines if main in line.losses])
+    _give_evaluations_their_steps(lines, counter, main)
     lines = [line for line in lines if counter in line.counts]
     columns: dict[str, list] = {name: [line.losses.get(name, ABSENT) for line in lines] for name in names}
     columns[main] = [math.nan if _hides_a_nan(line) else cell for line, cell in zip(lines, columns[main], strict=True)]
@@ -120,6 +124,22 @@ def _counter_of(lines: list[Line]) -> str:
     return "line"
 
 
+def _give_evaluations_their_steps(lines: list[Line], counter: str, main: str) -> None:
+    """An evaluation is of the last training step. A count nearby, or one without a name, may be of its own batches."""
+    counts = [line.counts[counter] for line in lines if main in line.losses and counter in line.counts]
+    interval = statistics.median(
+        [after - before for before, after in itertools.pairwise(counts) if after > before] or [1]
+    )
+    last = None
+    for line in lines:
+        if main in line.losses:
+            last = line.counts.get(counter, last)
+        elif line.is_evaluation and last is not None:
+            is_doubtful = line.is_under_a_heading or counter in _COUNTERS_OF_ANYTHING
+            if is_doubtful and not last <= line.counts.get(counter, -1) <= last + interval:
+                line.counts[counter] = last
+
+
 def _steps(lines: list[Line], counter: str, main: str) -> list[int]:
     """A counter that starts again with most epochs goes on from the epoch before."""
     with_loss = [line for line in lines if main in line.losses]
@@ -147,6 +167,7 @@ def _lines(file: IO[str]) -> Iterator[Line]:
             if line.counts:
                 heading = {} if line.losses else line.counts
             if line.losses or line.has_lr or line.grad_norm is not None:
+                line.is_under_a_heading = not line.counts
                 line.counts = {"line": 0, **(line.counts or heading)}
                 yield line
 

@@ -13,15 +13,17 @@ from normlab.configs.parsing import read_mapping
 from normlab.data.files import SourceFile
 from normlab.runs.folder import RunFolder
 from normlab.runs.history import read_history
-from normlab.runs.logs.columns import Log, NoLoss, Series, as_log, is_validation, series_of, wanted_keys
+from normlab.runs.logs.columns import Log, NoLoss, Series, as_logs, is_validation, series_of, wanted_keys
 from normlab.runs.logs.formats import (
     find_csv_header,
+    has_key_value_lines,
     is_event_file,
     is_json_lines,
     read_csv,
     read_events,
     read_json_document,
     read_json_lines,
+    read_key_value_lines,
 )
 from normlab.runs.logs.printed import is_text_log, read_text_log
 from normlab.runs.migrate import stored_bigram_loss
@@ -105,7 +107,7 @@ def _read_folder(top: Path, loss_key: str | None) -> Iterator[Log]:
 def _read_event_folder(paths: list[Path], loss_key: str | None, is_top: bool) -> Iterator[Log]:
     source = str(paths[0].parent)
     try:
-        yield as_log(read_events(paths, source, loss_key), source)
+        yield from as_logs(read_events(paths, source, loss_key), source)
     except NoLoss:
         # Writers put hyperparameters and groups of scalars in folders of their own.
         if is_top and not any(path.is_dir() for path in paths[0].parent.iterdir()):
@@ -132,7 +134,7 @@ def _read_file(path: Path, loss_key: str | None, encoding: str | None) -> list[L
     stored = SourceFile.local(path)
     with stored.open_bytes() as file:
         if is_event_file(file.read(64)):
-            return [as_log(read_events([path], source, loss_key), source)]
+            return as_logs(read_events([path], source, loss_key), source)
     with stored.open_text(encoding) as file:
         head = file.read(_HEAD_CHARACTERS)
     if not head.strip():
@@ -144,12 +146,15 @@ def _read_file(path: Path, loss_key: str | None, encoding: str | None) -> list[L
             is_lines = is_json_lines(head) or (stored.format == ".jsonl" and not _JSON_START.match(head))
             read = read_json_lines if is_lines else read_json_document
             table = read(file, source, choose)
+        elif has_key_value_lines(head) and not is_text_log(head):
+            table = read_key_value_lines(file, source, choose)
         elif _may_be_csv(stored, head) and (header := find_csv_header(head, loss_key)):
             table = read_csv(file, header, source, loss_key)
         else:
             table, loss_key = read_text_log(file, source, loss_key)
-            return [as_log(series, source) for series in series_of(table, loss_key)]
-    return [as_log(series, _name(series, source), is_table=True) for series in series_of(table, loss_key)]
+            return [log for series in series_of(table, loss_key) for log in as_logs(series, source)]
+    runs = series_of(table, loss_key)
+    return [log for series in runs for log in as_logs(series, _name(series, source), is_table=True)]
 
 
 def _may_be_csv(stored: SourceFile, head: str) -> bool:
