@@ -6,60 +6,18 @@ they say "auto" or what the run says.
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from normlab.configs.deepspeed_keys import OWNED_DEEPSPEED_KEYS, REFUSED_KEYS, is_known, keys_in_force
+from normlab.configs.parsing import read_mapping
 from normlab.util.console import counted
 from normlab.util.files import Settings
 
 if TYPE_CHECKING:
     from normlab.configs.schema import RunConfig
 
-# DeepSpeed's keys for what normlab does itself, and the normlab key to use.
-OWNED_DEEPSPEED_KEYS = {
-    "optimizer": "optim",
-    "scheduler": "schedule",
-    "train_batch_size": "train.batch_size",
-    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
-    "gradient_accumulation_steps": "train.batch_size and train.micro_batch_size",
-    "managed_gradient_accumulation": "train.batch_size and train.micro_batch_size",
-    "gradient_clipping": "optim.clip",
-    "fp16": "train.precision",
-    "bf16": "train.precision",
-    "bfloat16": "train.precision",
-    "amp": "train.precision",
-    "torch_autocast": "train.precision",
-    "data_types": "train.precision",
-    "activation_checkpointing": "train.activation_checkpointing",
-}
-
-_DATA_PARALLEL_ONLY = "normlab is data-parallel only"
-_NOT_IN_MEMORY = "the master weights must be in memory to be measured and saved. Use cpu"
-_OWN_OPTIMIZER = "it replaces the optimizer, and normlab could not save its state"
-# Keys that would give wrong weights or norms: the values that do no harm, and why no other is taken.
-REFUSED_KEYS: dict[str, tuple[tuple, str]] = {
-    "tensor_parallel.autotp_size": ((0, 1), _DATA_PARALLEL_ONLY),
-    "tensor_parallel.tp.tp_size": ((0, 1), _DATA_PARALLEL_ONLY),
-    "expert_parallel.enabled": ((False,), _DATA_PARALLEL_ONLY),
-    "sequence_parallel_size": ((1,), _DATA_PARALLEL_ONLY),
-    "hybrid_engine.enabled": ((False,), "it is for generation in RLHF"),
-    "compile.deepcompile": ((False,), "it rewrites how ZeRO holds the gradients. Use train.compile"),
-    "gradient_allreduce_op": (("mean", "MEAN"), "the gradient would grow with the number of ranks"),
-    "managed_gradient_accumulation": ((True,), "normlab relies on DeepSpeed's accumulation"),
-    "amp.enabled": ((False,), "DeepSpeed has removed Apex AMP. Use train.precision"),
-    "data_types.grad_accum_dtype": (("fp32",), "gradients are accumulated in fp32"),
-    "zero_optimization.offload_optimizer.device": (("none", "cpu"), _NOT_IN_MEMORY),
-    "zero_optimization.offload_param.device": (("none", "cpu"), _NOT_IN_MEMORY),
-    "zero_optimization.offload_optimizer.ratio": ((1,), _OWN_OPTIMIZER),
-    "zero_optimization.offload_optimizer.super_offload": ((False,), _OWN_OPTIMIZER),
-    "zero_optimization.zenflow": ((), _OWN_OPTIMIZER),
-    "zero_optimization.reflow": ((), _OWN_OPTIMIZER),
-    "zero_optimization.zero_quantized_weights": ((False,), "the model would compute with other weights than are saved"),
-    "zero_optimization.zero_quantized_nontrainable_weights": ((False,), "every weight here is trained"),
-    "zero_optimization.stage3_module_granularity_threshold": ((0,), "normlab gathers one block at a time"),
-    "zero_optimization.zero_quantized_gradients": ((False,), "the gradient norms would be those of 4-bit gradients"),
-}
-# DeepSpeed's Adam decouples its weight decay unless told otherwise.
-_OPTIMIZER_TYPES = {"adam": ("adam", "adamw"), "fusedadam": ("adam", "adamw")}
+LOSS_SCALE_WINDOW = 2000  # good steps, after which fp16's loss scale doubles
 _SCHEDULER_TYPES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _PRECISION_NAMES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
@@ -107,7 +65,9 @@ def chosen_micro_batch_size(config: "RunConfig", world_size: int) -> int | None:
 
 def conflict_message(config: "RunConfig", world_size: int | None) -> str | None:
     """Every conflict at once. Without a `world_size`, those that depend on it are left for later."""
-    checks = (_refused, _stage, _precision, _optimizer, _scheduler)
+    checks = [_refused, _unknown, _stage, _precision, _loss_scaling, _optimizer, _scheduler]
+    if _began_with_it(config):
+        checks = [_stage, _precision]
     conflicts = [*(line for check in checks for line in check(config)), *_batch_sizes(config, world_size)]
     if not conflicts:
         return None
@@ -116,16 +76,13 @@ def conflict_message(config: "RunConfig", world_size: int | None) -> str | None:
     )
 
 
-def unused_settings(config: "RunConfig") -> Iterator[str]:
-    """What is accepted and has no effect, for a warning."""
-    section = config.deepspeed
-    kind = value_at(section, "scheduler.type")
-    if kind and _SCHEDULER_TYPES.get(str(kind)) != config.schedule.name:
-        yield f"scheduler.type={kind!s:.80} (the learning rate follows schedule.name={config.schedule.name})"
-    if any(value is True for value in _section(section, "activation_checkpointing").values()):
-        yield "activation_checkpointing (see train.activation_checkpointing)"
-    if config.requested_precision == "fp16" and _section(section, "fp16").keys() - {"enabled"}:
-        yield "fp16's loss scaling (see train.loss_scale)"
+def _began_with_it(config: "RunConfig") -> bool:
+    """A run goes on with the DeepSpeed config that it began with, though a new run might be refused for it."""
+    folder = Path(config.out_dir).expanduser()
+    if not (config.deepspeed and any(folder.glob("checkpoints/step-*")) and (folder / "config.yaml").is_file()):
+        return False
+    stored = read_mapping(folder / "config.yaml")
+    return stored.get("deepspeed") == config.deepspeed
 
 
 def _section(section: Settings, dotted_key: str) -> Settings:
@@ -133,11 +90,23 @@ def _section(section: Settings, dotted_key: str) -> Settings:
     return value if isinstance(value, dict) else {}
 
 
+def _in_force(config: "RunConfig") -> Iterator[tuple[str, Any]]:
+    return keys_in_force(config.deepspeed, () if config.requested_precision == "fp16" else ("fp16",))
+
+
 def _refused(config: "RunConfig") -> Iterator[str]:
+    given = dict(_in_force(config))
     for key, (harmless, reason) in REFUSED_KEYS.items():
-        value = value_at(config.deepspeed, key)
-        if value is not None and value not in harmless:
-            yield f"It may not set {key}={value!s:.80}: {reason}."
+        if key in given and given[key] not in ("auto", *harmless):
+            yield f"It may not set {key}={given[key]!s:.80}: {reason}."
+
+
+def _unknown(config: "RunConfig") -> Iterator[str]:
+    for key, value in _in_force(config):
+        if not is_known(key, value):
+            ours = OWNED_DEEPSPEED_KEYS.get(key.partition(".")[0])
+            cure = f"Remove it, and see normlab's `{ours}`" if ours else "Remove it"
+            yield f"It may not set {key:.200}, which normlab would not obey. {cure}."
 
 
 def _differences(section: Settings, ours: dict[str, tuple[str, Any]]) -> Iterator[str]:
@@ -178,39 +147,69 @@ def _precision(config: "RunConfig") -> Iterator[str]:
         yield f"It may not set {ours}.enabled=false: the run has train.precision={precision}."
 
 
+def _loss_scaling(config: "RunConfig") -> Iterator[str]:
+    ours = {
+        "fp16.loss_scale": ("a dynamic scale, loss_scale", 0),
+        "fp16.initial_scale_power": ("log2(train.loss_scale)", math.log2(config.train.loss_scale)),
+        "fp16.loss_scale_window": ("loss_scale_window", LOSS_SCALE_WINDOW),
+        "fp16.hysteresis": ("hysteresis", 1),
+        "fp16.min_loss_scale": ("min_loss_scale", 1),
+    }
+    if config.requested_precision == "fp16":
+        yield from _differences(config.deepspeed, ours)
+
+
 def _optimizer(config: "RunConfig") -> Iterator[str]:
+    section = config.deepspeed
     optim = config.optim
-    kind = value_at(config.deepspeed, "optimizer.type")
+    kind = value_at(section, "optimizer.type")
     name = str(kind).lower()
-    if kind and optim.name not in _OPTIMIZER_TYPES.get(name, (name,)):
-        yield f"It may not set optimizer.type={kind!s:.80}: the run has optim.name={optim.name}."
+    is_coupled = value_at(section, "optimizer.params.adam_w_mode") is False
+    names = {name}
+    if name in ("adam", "fusedadam"):  # DeepSpeed's decouples its weight decay unless told otherwise
+        names = {"adam" if is_coupled else "adamw"} if optim.decay else {"adam", "adamw"}
+    if kind and optim.name not in names:
+        meaning = f", which is {min(names)} there" if name in ("adam", "fusedadam") else ""
+        yield f"It may not set optimizer.type={kind!s:.80}{meaning}: the run has optim.name={optim.name}."
+    elif is_coupled and optim.name in ("adamw", "muon") and optim.decay and name != "adamw":
+        yield f"It may not set optimizer.params.adam_w_mode=false: the run has optim.name={optim.name}."
     ours = {
         "gradient_clipping": ("optim.clip", optim.clip or 0),
         "optimizer.params.lr": ("optim.lr", optim.lr),
         "optimizer.params.betas": ("optim.betas", list(optim.betas)),
         "optimizer.params.eps": ("optim.eps", optim.eps),
         "optimizer.params.weight_decay": ("optim.weight_decay", optim.decay),
+        "optimizer.params.momentum": ("optim.momentum", optim.momentum),
     }
-    if optim.name == "sgd":
-        ours["optimizer.params.momentum"] = ("optim.momentum", optim.momentum)
-    yield from _differences(config.deepspeed, ours)
+    if optim.independent_decay:
+        ours["optimizer.params.weight_decay"] = ("optim.weight_decay / optim.lr", optim.decay / optim.lr)
+    if optim.name == "muon":
+        ours["optimizer.params.momentum"] = ("optim.muon_momentum", optim.muon_momentum)
+        if value_at(section, "optimizer.params.lr") == optim.lr:
+            yield "It may not set optimizer.params.lr for Muon, whose updates DeepSpeed scales otherwise."
+    yield from _differences(section, ours)
 
 
 def _scheduler(config: "RunConfig") -> Iterator[str]:
     section = config.deepspeed
     schedule = config.schedule
-    kind = value_at(section, "scheduler.type")
     params = _section(section, "scheduler.params")
-    # With "auto" among its parameters, a file leaves the schedule to the trainer.
-    if kind and "auto" not in params.values():
-        if _SCHEDULER_TYPES.get(str(kind)) != schedule.name:
-            yield f"It may not set scheduler.type={kind!s:.80}: the run has schedule.name={schedule.name}."
+    if kind := value_at(section, "scheduler.type"):
+        name = _SCHEDULER_TYPES.get(str(kind))
+        if name != schedule.name:
+            meaning = f", which is {name}" if name else ""
+            yield f"It may not set scheduler.type={kind!s:.80}{meaning}: the run has schedule.name={schedule.name}."
         elif "warmup_num_steps" not in params:
             yield "It may not set scheduler without warmup_num_steps: DeepSpeed's default is a hidden warmup."
+        elif schedule.warmup_steps and "warmup_type" not in params:
+            yield "It may not set scheduler without warmup_type=linear: DeepSpeed's warmup is logarithmic by default."
+        if name == schedule.name == "linear" and schedule.min_lr:
+            yield f"It may not set scheduler.type={kind}, which ends at 0: the run has a schedule.min_lr."
     ours = {
         "scheduler.params.warmup_num_steps": ("schedule.warmup_steps", schedule.warmup_steps),
         "scheduler.params.warmup_max_lr": ("optim.lr", config.optim.lr),
         "scheduler.params.warmup_min_lr": ("a warmup that starts at lr", 0),
+        "scheduler.params.warmup_min_ratio": ("a warmup that starts at lr", 0),
         "scheduler.params.warmup_type": ("a warmup of type", "linear"),
         "scheduler.params.total_num_steps": ("train.steps", config.train.steps),
         "scheduler.params.cos_min_ratio": ("schedule.min_lr / optim.lr", schedule.min_lr / config.optim.lr),

@@ -11,7 +11,8 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from normlab.configs.deepspeed_section import OWNED_DEEPSPEED_KEYS, value_at
+from normlab.configs.deepspeed_keys import OWNED_DEEPSPEED_KEYS
+from normlab.configs.deepspeed_section import value_at
 from normlab.configs.fields import MAX_COUNT
 from normlab.configs.model_schema import FREE_OF_THE_WEIGHTS, ROPE_KEYS, ModelConfig
 from normlab.configs.parsing import parse_value, read_mapping

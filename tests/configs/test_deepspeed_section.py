@@ -1,7 +1,10 @@
 """DeepSpeed files as people have them."""
 
+import json
+
 import pytest
 
+from normlab.configs.deepspeed_keys import PASSED_ON_KEYS
 from normlab.configs.deepspeed_section import passed_on
 from normlab.configs.loading import load_config
 from normlab.training.footprint import Footprint
@@ -30,10 +33,10 @@ def with_file(tiny, path, text, *overrides, world_size=None):
 
 
 def test_comments_auto_and_agreeing_values(runs):
-    config = with_file(runs.config, runs.folder / "ds.json", FOR_ANOTHER_TRAINER)
+    config = with_file(runs.config, runs.folder / "ds.json", FOR_ANOTHER_TRAINER, "schedule.name=constant")
     zero = {"stage": 3, "offload_param": {"device": "none"}, "sub_group_size": 1e9}
     assert passed_on(config.deepspeed) == {"zero_optimization": zero}
-    run = runs.train("--deepspeed_config", str(runs.folder / "ds.json"), "train.steps=2")
+    run = runs.train("--deepspeed_config", str(runs.folder / "ds.json"), "train.steps=2", "schedule.name=constant")
     assert (run.summary()["zero_stage"], run.summary()["micro_batch_size"]) == (3, 2)
 
 
@@ -62,3 +65,49 @@ def test_it_decides_what_the_run_leaves_open(tiny, tmp_path):
 def test_offloading_to_no_device_is_no_offloading(tiny, device, stage):
     config = load_config(tiny, [f"deepspeed.zero_optimization.offload_param.device={device}"])
     assert own_layout(Footprint(config, 99, "cpu", "fp32", 1), 10**9).zero_stage == stage
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "named"),
+    [
+        (
+            {"optimizer": {"type": "Muon", "params": {"muon_lr": 0.02, "adam_lr": 1e-3, "momentum": 0.9}}},
+            ["optim.name=muon"],
+            ["muon_lr", "adam_lr", "momentum=0.9"],
+        ),
+        ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, [], ["which is adam there"]),
+        ({"optimizer": {"type": "Adam"}}, ["optim.name=adam", "optim.weight_decay=0.1"], ["which is adamw there"]),
+        ({"bf16": {"enabled": "auto", "bf16_optimizer_states": True}}, [], ["bf16_optimizer_states"]),
+        ({"fp16": {"enabled": True, "hysteresis": 2}}, ["train.precision=fp16"], ["hysteresis=2"]),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}}, [], ["which is constant"]),
+        (
+            {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}},
+            ["schedule.name=constant", "schedule.warmup_steps=5"],
+            ["logarithmic"],
+        ),
+        (
+            {"new_idea": {"on": 1}, "zero_optimization": {"zenflow": {}, "stag": "auto"}, "wandb": {"enabled": False}},
+            [],
+            ["new_idea.on", "zenflow", "zero_optimization.stag"],
+        ),
+    ],
+)
+def test_a_key_that_would_not_be_obeyed_is_refused_by_name(tiny, tmp_path, content, settings, named):
+    with pytest.raises(InputError) as refusal:
+        with_file(tiny, tmp_path / "ds.json", json.dumps(content), *settings)
+    assert all(word in line for word, line in zip(named, str(refusal.value).splitlines()[1:], strict=True))
+
+
+def test_deepspeed_knows_each_zero_key_that_is_passed_on():
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    known = {field.alias or name for name, field in DeepSpeedZeroConfig.model_fields.items()}
+    assert {key.split(".")[1] for key in PASSED_ON_KEYS if key.startswith("zero_optimization.")} <= known
+
+
+def test_a_run_that_began_with_a_key_goes_on(runs):
+    run = runs.train("train.steps=2", "schedule.name=constant")
+    run.config_path.write_text(run.config_path.read_text().replace("deepspeed: {}", "deepspeed: {memory_breakdown: 0}"))
+    assert load_config(run.config_path).deepspeed == {"memory_breakdown": 0}
+    with pytest.raises(InputError, match="memory_breakdown"):
+        load_config(run.config_path, ["out_dir=new"])

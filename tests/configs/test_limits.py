@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normlab.configs.deepspeed_section import OWNED_DEEPSPEED_KEYS, REFUSED_KEYS, unused_settings
+from normlab.configs.deepspeed_keys import OWNED_DEEPSPEED_KEYS, REFUSED_KEYS
 from normlab.configs.loading import load_config, schema_keys
 from normlab.configs.model_schema import ModelConfig
 from normlab.configs.placements import PLACEMENTS
@@ -35,7 +35,6 @@ def load_or_refuse(path):
         assert all(len(line) < 600 for line in str(error).splitlines())
     else:
         assert len(config.model.block_layouts) <= 10_000 and 0 <= learning_rate(config, 1) <= 1e30
-        assert all(len(line) < 600 for line in unused_settings(config))
 
 
 @settings(max_examples=600)

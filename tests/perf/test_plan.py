@@ -132,3 +132,39 @@ def test_the_124m_model_takes_real_steps_on_two_ranks_under_zero_3(runs, tmp_pat
 def test_only_real_offloading_gets_a_warning(capsys, device):
     assert main(["plan", "--config=gpt_124m", f"deepspeed.zero_optimization.offload_optimizer.device={device}"]) == 0
     assert ("offloading" in capsys.readouterr().err) == (device == "cpu")
+
+
+def planned(capsys, *arguments):
+    assert main(["plan", "--json", *arguments]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_recomputing_costs_a_third_more_and_only_in_the_phase_that_needs_it(capsys):
+    plain, recomputed = (
+        planned(capsys, "--config=gpt_1b", "--gpus=8", f"train.activation_checkpointing={flag}")
+        for flag in ("false", "true")
+    )
+    assert recomputed["gpu_hours"] == pytest.approx(plain["gpu_hours"] * 4 / 3)
+    arguments = ["--config=recipe_1b", "--gpus=8", "--gpu=A100-40GB"]
+    assert [each["plan"]["recomputes"] for each in planned(capsys, *arguments)["phases"]] == [False] * 3 + [True]
+    assert main(["plan", *arguments]) == 0
+    said = capsys.readouterr().out
+    assert "It does not fit  from step 48,001" in said and "It fits" not in said
+
+
+def test_the_epochs_are_the_runs_own_or_a_low_estimate(trained, tmp_path, monkeypatch, capsys):
+    (exact,) = planned(capsys, f"--config={trained.config_path}")["epochs"]
+    assert (exact["epochs"], exact["is_estimate"]) == (pytest.approx(trained.summary().epochs), False)
+    monkeypatch.setenv("NORMLAB_CACHE", str(tmp_path))
+    (estimate,) = planned(capsys, f"--config={trained.config_path}", "data.tokenizer=byte", "train.tokens=4e7")[
+        "epochs"
+    ]
+    assert estimate["is_estimate"] and 500 < estimate["epochs"] < 1100
+
+
+@pytest.mark.parametrize(
+    ("name", "sheet"),
+    [("NVIDIA H200 NVL", "H200-NVL"), ("NVIDIA H200", "H200"), ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None)],
+)
+def test_a_card_gets_no_other_cards_peak(name, sheet):
+    assert gpu_named(name) == sheet

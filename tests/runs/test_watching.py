@@ -80,3 +80,20 @@ def test_an_outage_of_wandb_leaves_the_run_and_an_offline_record(runs):
         run = runs.train("monitor.wandb=trials", "train.steps=2", patch=partial(with_no_server, deaf.getsockname()[1]))
     (record,) = run.path.glob("wandb/offline-run-*/run-*.wandb")
     assert str(run.summary().val_loss).encode() in record.read_bytes()
+
+
+def at_a_terminal_without_a_key(home):
+    os.environ.update(HOME=str(home), NETRC=str(home / "netrc"), WANDB_BASE_URL="http://127.0.0.1:9")
+    os.environ.update(WANDB_ERROR_REPORTING="false")
+    for name in ("WANDB_MODE", "WANDB_API_KEY"):
+        os.environ.pop(name, None)
+    _, terminal = os.openpty()
+    sys.stdin, sys.stderr = os.fdopen(terminal), os.fdopen(os.dup(terminal), "w")
+    wandb_mirror.CONNECT_S = wandb_mirror.UPLOAD_S = 5
+
+
+@pytest.mark.slow
+def test_without_a_key_wandb_is_offline_at_once_and_its_record_resumes(runs):
+    run = runs.train("monitor.wandb=trials", "train.steps=2", patch=partial(at_a_terminal_without_a_key, runs.folder))
+    (record,) = run.path.glob("wandb/offline-run-*/run-*.wandb")
+    assert str(run.summary().val_loss).encode() in record.read_bytes()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 
@@ -91,3 +92,23 @@ def test_tasks_that_crashed_keep_their_error_and_an_array_stays_small(tiny, tmp_
         assert main(command) == 1 and " again, submit" in capsys.readouterr().out
         errors = [RunFolder(run).summary()["error"] for run in tmp_path.glob("out/runs/*")]
         assert errors == 3 * ["RuntimeError: no driver"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "ranks", "expected"),
+    [
+        ("batch*|gpu:h100:4(S:0-1)|64|2-00:00:00", 16, {"nodes": "4", "ntasks-per-node": "4", "gpus-per-node": "4"}),
+        ("cpu*|(null)|64|infinite\ngpu|gpu:8,nvme:1|16|10:00", 12, {"partition": "gpu", "nodes": "2", "time": "10"}),
+        ("all*|(null)|8|infinite", 4, {"nodes": "2", "ntasks-per-node": "2", "gpus-per-node": None}),
+    ],
+)
+def test_a_script_asks_for_what_the_cluster_has(tiny, tmp_path, monkeypatch, listed, ranks, expected):
+    (tmp_path / "sinfo").write_text(f"#!/bin/bash\necho '{listed}'\n")
+    (tmp_path / "sinfo").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    study = {"base": str(tiny), "ranks": ranks, "grid": {"train.batch_size": [48]}}
+    (tmp_path / "study.json").write_text(json.dumps(study))
+    assert main(["sweep", f"--config={tmp_path}/study.json", f"--out={tmp_path}/out", "--slurm"]) == 0
+    asked = dict(re.findall(r"#SBATCH --([\w-]+)=(.*)", (tmp_path / "out/sweep.sbatch").read_text()))
+    assert {key: asked.get(key) for key in expected} == expected
+    assert int(asked["nodes"]) * int(asked["ntasks-per-node"]) == ranks and int(asked["time"]) > 5

@@ -21,6 +21,7 @@ from normlab.hf.hub_models import CONFIG_FILE, HubFolder, download, model_tokeni
 from normlab.hf.lineage import lineage_of, run_of
 from normlab.runs.checkpoint import Checkpoint, find_checkpoint
 from normlab.runs.folder import RunFolder
+from normlab.runs.migrate import refuse_if_scrambled
 from normlab.runs.records import has_earlier_verdict
 from normlab.runs.study_folder import REPORT_FILE, REPORT_VERSION
 from normlab.util.console import counted
@@ -60,6 +61,11 @@ class Pretrained:
                 f"{self.config.placement}: the logits are the same, but the norms and gradients are not. "
                 f"Give its run, or export that again. {way_out}".strip()
             )
+
+    def refuse_if_scrambled(self) -> None:
+        if self.checkpoint_index:
+            path = Path(self.name)
+            refuse_if_scrambled(find_checkpoint(path, checked=None)[0], path, self.checkpoint_index)
 
     def load_plugins(self, is_trusted: bool) -> None:
         """Those that the model needs, unless this process has executed the same code already."""
@@ -231,6 +237,7 @@ def with_pretrained_shape(config: RunConfig) -> RunConfig:
         plugins_path: Path | None = own.path / plugins.FOLDER
     else:
         source = find_pretrained(config.train.weights_from)
+        source.refuse_if_scrambled()
         if "placement" not in config.model.model_fields_set:
             source.refuse_if_folded(f"To train it as such, add model.placement={source.config.placement}.")
         model = source.config

@@ -7,7 +7,16 @@ import torch
 
 from normlab.configs.loading import with_changes
 from normlab.configs.schema import RunConfig
-from normlab.training.costs import DEFAULT_GPU, GPUS, Speed, assumed_link_gb_per_s, gpu_memory, gpu_named
+from normlab.training.costs import (
+    DEFAULT_GPU,
+    GPUS,
+    RECOMPUTING_COST,
+    Speed,
+    assumed_link_gb_per_s,
+    gpu_memory,
+    gpu_named,
+)
+from normlab.training.epochs import SourceEpochs
 from normlab.training.footprint import Footprint
 from normlab.training.fp8 import refuse_gpu_without_fp8
 from normlab.training.hardware import choose_precision
@@ -52,6 +61,7 @@ class Plan:
     overhead_gb: float  # that a GPU needs besides
     fits_as_it_is: bool
     fit: Fit | None
+    recomputes: bool  # `gpu_hours` count activation checkpointing, which it has or needs
     zero_stage: int  # that the run would use
     exchanges_once: bool  # its gradients, in a step
     traffic_gb_per_step: float  # that a rank sends
@@ -59,6 +69,7 @@ class Plan:
     traffic_gpu_hours: float | None  # on top of `gpu_hours`, if none of it overlaps the computing
     # Of a rank, by `doctor`. With it, `gpu_hours` are measured too, and include traffic, evaluations and saves.
     measured_peak_gb: float | None = None
+    epochs: list[SourceEpochs] = field(default_factory=list)
     # With train.phases, each one's plan. The figures above are then sums, or those of the largest phase.
     phases: list["PhasePlan"] = field(default_factory=list)
 
@@ -80,20 +91,31 @@ class Plan:
             lines["Hours"] = f"{hours / self.gpus:,.2f}, or {hours:,.2f} for all ranks together"
         elif hours:
             lines["GPU-hours"] = f"{hours:,.2f}, or {hours / self.gpus:,.2f} hours, if MFU is {self.mfu:.0%}"
+            if self.recomputes:
+                lines["GPU-hours"] += ", and a quarter less where it recomputes"
+        if self.epochs:
+            lines["Epochs"] = "; ".join(map(str, self.epochs))
         if self.gpus > 1:
             lines["Traffic"] = self._traffic()
-        if fit := self.fit:
-            lines["It fits"] = (
-                f"in {fit.memory_gb:.3g} GB, fastest with train.zero_stage={fit.zero_stage} "
-                f"train.micro_batch_size={fit.micro_batch_size} "
-                f"train.activation_checkpointing={str(fit.activation_checkpointing).lower()}"
-            )
-        else:
-            lines["It does not fit"] = (
-                "Use more GPUs, a shorter context, or deepspeed.zero_optimization.offload_optimizer"
-            )
-        text = "\n".join(f"{name:<17}{text}" for name, text in lines.items())
+        unfit = [each for each in self.phases if not each.plan.fits_as_it_is]
+        fitting = [each.plan._fitting(f"from step {each.from_step:,} ") for each in unfit] or [self._fitting()]
+        if self.phases and not unfit:
+            fitting = [("It fits", "in every phase, each in the layout below")]
+        text = "\n".join(f"{name:<16} {text}" for name, text in [*lines.items(), *fitting])
         return f"{text}\n\n{self._phases_table().as_text()}" if self.phases else text
+
+    def _fitting(self, phase: str = "") -> tuple[str, str]:
+        fit = self.fit
+        if fit is None:
+            return "It does not fit", f"{phase}in any layout. Use more GPUs, a shorter context, or offloading"
+        settings = (
+            f"train.zero_stage={fit.zero_stage} train.micro_batch_size={fit.micro_batch_size} "
+            f"train.activation_checkpointing={str(fit.activation_checkpointing).lower()}"
+        )
+        if self.fits_as_it_is:
+            return "It fits", f"in {fit.memory_gb:.3g} GB, fastest with {settings}"
+        where = ". Put the last two in this phase alone" if phase else ""
+        return "It does not fit", f"{phase}as it is, but would in {fit.memory_gb:.3g} GB with {settings}{where}"
 
     def _phases_table(self) -> Table:
         header = ["from step", "batch", "tokens", "ZeRO", "micro-batch", "GB a rank", "fits", "GPU-hours"]
@@ -209,14 +231,17 @@ def _budget_of_phase(
         refuse_gpu_without_fp8(target.name, GPUS[sheet].has_fp8)
     footprint = Footprint(config, vocab_size, target.device, precision, target.ranks)
     flops = config.tokens * footprint.flops_per_token
+    memory = target.memory_bytes
+    own = own_layout(footprint, memory)
+    link_gb_per_s = link_gb_per_s or assumed_link_gb_per_s(target.ranks)
+    fits_as_it_is = footprint.fits(memory, *own)
+    fit = _fit(footprint, memory, link_gb_per_s)
+    recomputes = fit.activation_checkpointing if fit and not fits_as_it_is else own.recompute
     gpu_hours = None
     if target.peak_flops:
         step_s = Speed(target.peak_flops * mfu).step_seconds(config, footprint.flops_per_token, target.ranks)
-        gpu_hours = config.train.steps * step_s * target.ranks / 3600
-    memory = target.memory_bytes
-    own = own_layout(footprint, memory)
+        gpu_hours = config.train.steps * step_s * (RECOMPUTING_COST if recomputes else 1) * target.ranks / 3600
     traffic = traffic_bytes(own, footprint)
-    link_gb_per_s = link_gb_per_s or assumed_link_gb_per_s(target.ranks)
     traffic_hours = config.train.steps * traffic / (link_gb_per_s * 1e9) / 3600
     return Plan(
         params=footprint.params,
@@ -233,8 +258,9 @@ def _budget_of_phase(
         micro_batch_size=own.micro_batch_size,
         memory_gb_by_stage={str(stage): _peak_in_stage(stage, own, footprint, memory) / 1e9 for stage in range(4)},
         overhead_gb=footprint.overhead_bytes / 1e9,
-        fits_as_it_is=footprint.fits(memory, *own),
-        fit=_fit(footprint, memory, link_gb_per_s),
+        fits_as_it_is=fits_as_it_is,
+        fit=fit,
+        recomputes=recomputes,
         zero_stage=own.zero_stage,
         exchanges_once=own.exchanges_once,
         traffic_gb_per_step=traffic / 1e9,

@@ -1,12 +1,14 @@
 """From a config and the name of some hardware to a plan. Mistakes in the config are found before torch is imported."""
 
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from normlab.configs.schema import RunConfig
 from normlab.configs.study import Cell, Study
 from normlab.data.corpus import expected_vocab_size
 from normlab.hf.pretrained import with_pretrained_shape
+from normlab.training.epochs import planned_epochs
 from normlab.training.preflight import choose_micro_batch_size
 
 if TYPE_CHECKING:
@@ -57,7 +59,8 @@ def plan_run(
     from normlab.training.costs import spelled_as_listed
 
     name = spelled_as_listed(gpu, also=["cpu"]) if gpu else None
-    return budget(config, vocab_size, Target.of(name, gpus), mfu, link_gb_per_s)
+    plan = budget(config, vocab_size, Target.of(name, gpus), mfu, link_gb_per_s)
+    return replace(plan, epochs=planned_epochs(config))
 
 
 def plan_study(study: Study, gpu: str | None, gpus: int | None, mfu: float, link_gb_per_s: float | None) -> "StudyPlan":

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from safetensors import safe_open
 
 from normlab.runs.folder import RunFolder
-from normlab.runs.migrate import warn_if_scrambled
 from normlab.util.errors import InputError, NewerFormat
 from normlab.util.files import Json, file_sha256, read_json, strict, write_json
 
@@ -84,9 +83,7 @@ def find_checkpoint(path: Path, checked: str | None = "model") -> tuple[RunFolde
         )
     for each in paths:
         if checked is None or not (damage := find_damage(each, checked)):
-            checkpoint = Checkpoint(each)
-            warn_if_scrambled(folder, each, checkpoint.index)
-            return folder, checkpoint
+            return folder, Checkpoint(each)
         if each != paths[-1]:
             log.warning(f"{each / damage} is damaged. Falling back to the checkpoint before.")
     raise InputError(f"{paths[-1] / str(damage)} is damaged. Restore it, or name another checkpoint.")

@@ -221,16 +221,16 @@ def _counted(data: str, sha256: str, seq_len: int, eval_tokens: int) -> float | 
     return bigram_loss(corpus, validation_rows(corpus, seq_len, eval_tokens))
 
 
-def warn_if_scrambled(folder: RunFolder, checkpoint_path: Path, index: Json) -> None:
+def refuse_if_scrambled(folder: RunFolder, checkpoint_path: Path, index: Json) -> None:
     """Checkpoints without a fingerprint were written in the wrong order under round_robin_gradients."""
     if "fingerprint" in index:
         return
     summary = folder.summary()
     is_sharded = summary.get("world_size", 1) > 1 and summary.get("zero_stage") in (1, 2)
     if is_sharded and value_at(folder.config().deepspeed, "zero_optimization.round_robin_gradients"):
-        log.warning(
-            f"{checkpoint_path} was saved under round_robin_gradients by a normlab that mixed up such weights. "
-            "Compare `normlab eval` with the run's val_loss, and train it again if they differ."
+        raise InputError(
+            f"{checkpoint_path} was saved under round_robin_gradients by a normlab that mixed up such weights, "
+            "so they cannot be trained on or exported. Its metrics are sound. Train it again in another out_dir."
         )
 
 

@@ -69,13 +69,15 @@ class WandbMirror:
         import wandb
 
         address = self.address
-        # It must neither take over the console nor wait at it for a login.
-        quiet: Json = {"console": "off", "silent": True, "login_timeout": 1}
+        quiet: Json = {"console": "off", "silent": True}
         settings = wandb.Settings(**quiet, init_timeout=CONNECT_S, finish_timeout=UPLOAD_S)
         options: Json = {"project": address.project, "id": address.run_id, "name": address.name, "config": config}
         options |= {"group": address.group, "dir": address.folder, "settings": settings, "reinit": "create_new"}
+        options |= {"resume": "allow", "allow_val_change": True}  # an offline record keeps this for `wandb sync`
         try:
-            run = wandb.init(**options, resume="allow", allow_val_change=True)
+            # Without a key, the client would wait at a terminal for one.
+            has_no_key = wandb.setup().settings.mode == "online" and not wandb.login(prompt=False, verify=False)
+            run = wandb.init(**options, mode="offline" if has_no_key else None)
         except Exception as error:
             log.warning(f"W&B cannot be reached ({_first_line(error)}).")
             # The client holds the id until it is torn down, which would also end a run of the user's own.

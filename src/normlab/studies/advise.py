@@ -28,6 +28,7 @@ from normlab.studies.recommendation import Recommendation, recommend_for
 from normlab.studies.results import RunResult
 from normlab.studies.slurm import prepare_tasks
 from normlab.studies.sweep import record_outcome
+from normlab.training.epochs import epochs_in
 from normlab.training.preflight import preflight
 from normlab.util.console import counted, progress_bar
 from normlab.util.errors import InputError
@@ -220,6 +221,10 @@ class Scheduler:
         self.progress.data_sha256 = corpus.sha256
         first = config.model_copy(update={"out_dir": str(self.out / "runs" / "first")})
         preflight(first, self.hardware.ranks, lambda *_: corpus)
+        for size in self.design.sizes:
+            epochs = epochs_in(corpus, self.design.example(size))
+            if any(each.epochs > 1 for each in epochs):
+                log.warning(f"Runs of size {size.name} repeat their data. Epochs: {'; '.join(map(str, epochs))}.")
 
     def _next_round(self, is_whole: bool = False) -> list[LadderRun]:
         left = self.budget.seconds - self.progress.spent_s - CLOSING_S * self.hardware.charge

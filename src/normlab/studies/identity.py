@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from normlab.configs.deepspeed_section import OWNED_DEEPSPEED_KEYS
+from normlab.configs.deepspeed_keys import OWNED_DEEPSPEED_KEYS
 from normlab.configs.loading import flatten
 from normlab.configs.model_schema import ModelConfig
 from normlab.configs.placements import PLACEMENTS, Placement

@@ -1,7 +1,6 @@
 """A sweep as a Slurm job array: a task for each run that is due."""
 
 import logging
-import math
 import re
 import shlex
 import sys
@@ -14,13 +13,13 @@ from normlab.configs.study import Study
 from normlab.runs.folder import RunFolder
 from normlab.runs.study_folder import SCRIPT_FILE, check_sweep_folder, sweep_output
 from normlab.studies.pool import LOG_FILE, prepare_attempt
+from normlab.studies.slurm_request import directives, find_partition
 from normlab.studies.sweep import RunQueue, mark_as_crashed
 from normlab.util.locks import sole_writer
 
 log = logging.getLogger(__name__)
 
 JOB_FILE = "job.yaml"
-GPUS_PER_NODE = 8  # sbatch --nodes overrides what follows from it
 MAX_TASKS = 1000  # Slurm's default MaxArraySize is 1,001
 _ERROR_LINE = re.compile(r"^(?:error|[\w.]*(?:Error|Exception)): .*", re.MULTILINE)
 _TRAIN_SCRIPT = Path(__file__).parents[1] / "tools" / "train.sbatch"
@@ -67,19 +66,18 @@ def prepare_tasks(configs: list[RunConfig], ranks: int, jobs: int | None) -> str
             log.warning(f"{folder.path.name} is due again. Its last attempt ended with: {error}")
         prepare_attempt(folder)
         folder.output.write(JOB_FILE, to_yaml(config.model_dump(mode="json")))
-    return _script([config.out_dir for config in configs], ranks, jobs)
+    return _script([config.out_dir for config in configs], directives(configs, ranks, find_partition()), jobs)
 
 
-def _script(folders: list[str], ranks: int, jobs: int | None) -> str:
+def _script(folders: list[str], request: list[str], jobs: int | None) -> str:
     """train.sbatch, with the choice of a run put between its directives and its commands."""
     lines = _TRAIN_SCRIPT.read_text().splitlines()
-    directives = [line for line in lines if line.startswith("#SBATCH")]
-    commands = lines[lines.index(directives[-1]) + 1 :]
-    nodes = math.ceil(ranks / GPUS_PER_NODE)
+    usual = [line for line in lines if line.startswith("#SBATCH")]
+    commands = lines[lines.index(usual[-1]) + 1 :]
+    usual = [line for line in usual if "--cpus-per-task" not in line]
     own = [
         f"#SBATCH --array=0-{len(folders) - 1}" + (f"%{jobs}" if jobs else ""),
-        f"#SBATCH --nodes={nodes}",
-        f"#SBATCH --ntasks={ranks}",
+        *request,
         "#SBATCH --output=/dev/null",
         "",
         f"cd {shlex.quote(str(Path.cwd()))} || exit",
@@ -92,4 +90,4 @@ def _script(folders: list[str], ranks: int, jobs: int | None) -> str:
         f'exec >>"$run/{LOG_FILE}" 2>&1',
         f'set -- "--config=$run/{JOB_FILE}"',
     ]
-    return "\n".join([lines[0], *directives, *own, *commands]) + "\n"
+    return "\n".join([lines[0], *usual, *own, *commands]) + "\n"

@@ -136,8 +136,13 @@ def _unmet_need(config: RunConfig, setup: Setup) -> str | None:
         return "train.precision=bf16 or fp16"
     if config.model.head_size > 256:
         return "heads of at most 256 channels"
-    if importlib.util.find_spec("flash_attn") is None:
+    if config.model.attention_softcap and config.model.attention_drop_rate:
+        return "a model without attention dropout, where it has a soft cap"
+    package = importlib.util.find_spec("flash_attn")
+    if package is None:
         return "pip install flash-attn"
+    if package.origin is None and package.submodule_search_locations:  # a folder that holds only flash_attn.cute
+        return "pip install flash-attn: FlashAttention 4 alone is installed, which normlab does not use"
     return None
 
 

@@ -36,7 +36,7 @@ from normlab.runs.checkpoint import (
 )
 from normlab.runs.fingerprint import stored_fingerprint
 from normlab.runs.folder import RunFolder
-from normlab.runs.migrate import warn_if_scrambled
+from normlab.runs.migrate import refuse_if_scrambled
 from normlab.runs.writer import EarlierSteps
 from normlab.training.data_order import place_after, repeats_a_cap
 from normlab.training.distributed import ProcessGroup
@@ -357,7 +357,7 @@ class Start:
 def find_start(job: Job, group: ProcessGroup) -> Start:
     config = job.config
     if checkpoint := newest_whole_checkpoint(job.folder, group):
-        warn_if_scrambled(job.folder, checkpoint.path, checkpoint.index)
+        refuse_if_scrambled(job.folder, checkpoint.path, checkpoint.index)
         log.info(f"Resuming {job.folder.path} after step {checkpoint.step}")
         schedule = RunSchedule.stored(job.folder, config)
         _refuse_repeating_a_cap(job, schedule, job.folder)

@@ -25,6 +25,7 @@ class DataSheet(NamedTuple):
 # By the words in CUDA's name for the device. The first that fits is taken.
 GPUS = {
     "B200": DataSheet(2250, 180),
+    "H200-NVL": DataSheet(835, 141),
     "H200": DataSheet(989, 141),
     "H100-NVL": DataSheet(835, 94),
     "H100-PCIe": DataSheet(756, 80),
@@ -38,6 +39,7 @@ GPUS = {
     "T4": DataSheet(65, 16, has_fp8=False),
 }
 DEFAULT_GPU = "H100"
+RECOMPUTING_COST = 4 / 3  # a second forward pass
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ def spelled_as_listed(given: str, also: Sequence[str] = ()) -> str:
 
 def gpu_named(device_name: str) -> str | None:
     words = set(device_name.upper().replace("-", " ").split())
+    if "MIG" in words:  # a slice of a card, with an unknown share of its peak
+        return None
     return next((name for name in GPUS if set(name.upper().split("-")) <= words), None)
 
 

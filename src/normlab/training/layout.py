@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from normlab.configs import deepspeed_section
-from normlab.training.costs import DEFAULT_GPU, GPUS, Speed, assumed_link_gb_per_s, bytes_per_step
+from normlab.training.costs import DEFAULT_GPU, GPUS, RECOMPUTING_COST, Speed, assumed_link_gb_per_s, bytes_per_step
 from normlab.training.footprint import Footprint, has_bf16_weights
 from normlab.training.plugin_checks import traits_of
 from normlab.training.preflight import MICRO_BATCH_TOKENS, choose_micro_batch_size
@@ -16,7 +16,6 @@ from normlab.training.preflight import MICRO_BATCH_TOKENS, choose_micro_batch_si
 GPU_MICRO_BATCH_TOKENS = 65_536  # a larger one gains under 0.5%
 # These only rank the layouts.
 SPEED = Speed(0.4 * GPUS[DEFAULT_GPU].tflops * 1e12)
-RECOMPUTING_COST = 4 / 3  # a second forward pass
 MICRO_BATCH_COST_TOKENS = 300  # reading the weights and the gradient's sum takes as long as this many tokens do
 CASTING_COST_TOKENS = 660  # more, for a micro-batch that casts fp32 weights to bf16 and their gradients back
 MASTER_COPY_COST_TOKENS = 1200  # more, for a step that moves all gradients and weights to and from a master copy

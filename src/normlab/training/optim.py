@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from normlab.configs.deepspeed_section import LOSS_SCALE_WINDOW
 from normlab.configs.schema import OptimConfig, RunConfig
 from normlab.diagnostics.alarms import SpikeDetector
 from normlab.model.roles import ParameterInfo
@@ -24,7 +25,6 @@ TORCH_OPTIMIZERS: dict[str, tuple[type[torch.optim.Optimizer], Json]] = {
     "muon": (torch.optim.AdamW, {"fused": True}),
 }
 
-GROWTH_STEPS = 2000
 
 MAX_BAD_STEPS = 5  # non-finite steps in a row that end a run
 SKIP_MIN_HISTORY = 64
@@ -204,7 +204,7 @@ class LossScaler:
         self.good_steps = 0 if skipped else self.good_steps + 1
         if skipped == "loss_scale":
             self.fp16_scale = max(self.scale / 2, 1.0)
-        elif self.fp16_scale and self.good_steps >= GROWTH_STEPS:
+        elif self.fp16_scale and self.good_steps >= LOSS_SCALE_WINDOW:
             self.fp16_scale *= 2
             self.good_steps = 0
 

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,9 @@ from normlab.configs.plugins import OPTIMIZER_SETTINGS, settings_taken_by
 from normlab.configs.schema import OptimConfig, RunConfig
 from normlab.model.decoder import Decoder
 from normlab.model.init import initialise
+from normlab.model.norms import make_norm
 from normlab.model.roles import ParameterInfo, describe
+from normlab.runs.folder import RunFolder
 from normlab.training.launch import Launch
 from normlab.training.optim import Shard
 from normlab.training.plugin_optimizer import PluginOptimizer, Traits, joined, optimizer_class
@@ -212,6 +215,8 @@ def checked_with_plugins(config: RunConfig, launch: Launch) -> RunConfig:
     device = pick_device(launch.local_rank)
     if config.model.plugin_digests:
         check_model(config.model, device)
+    if config.model.norm_sha256 and not RunFolder(Path(config.out_dir).expanduser()).checkpoint_steps():
+        _check_gains(config.model)
     if not config.optim.plugin_sha256:
         return config
     report_settings(config, traits_of(config.optim, device))
@@ -236,6 +241,22 @@ def check_model(config: ModelConfig, device: torch.device) -> None:
             "made as (width) and called as (x); a block as (config, index) and (x, scope). Each returns one tensor."
         )
         raise InputError(plugin_failure(error) or elsewhere) from error
+
+
+@torch.no_grad()
+def _check_gains(config: ModelConfig) -> None:
+    """`model.output_gain` is written into a gain, and the monitor logs it, so it must be the output's own factor."""
+    with torch.random.fork_rng([]):
+        norm = make_norm(config)
+        inputs = torch.randn(2, 1, 3, config.d_model)
+    gains = [name for name, (role, _) in vars(norm).get("declared", {}).items() if role == "gain"]
+    for name in gains:
+        norm.get_parameter(name).zero_()
+    if gains and not torch.allclose(norm.eval()(inputs[0]), norm(inputs[1])):
+        raise InputError(
+            f"The norm {config.norm} declares {gains[0]} as its gain, but does not multiply its output by it, as in "
+            "1 + g. Store the factor itself, or declare it as a `scale`."
+        )
 
 
 def _shrunk(config: ModelConfig) -> ModelConfig:

@@ -28,7 +28,7 @@ from normlab.hf.eval_texts import open_chunks
 from normlab.hf.pretrained import find_pretrained, tokenizer_to_keep, with_pretrained_shape
 from normlab.runs.checkpoint import find_checkpoint
 from normlab.runs.folder import RunFolder
-from normlab.runs.migrate import stored_corpus
+from normlab.runs.migrate import refuse_if_scrambled, stored_corpus
 from normlab.training.data_order import DataOrder
 from normlab.training.earlier_order import EarlierOrder
 from normlab.training.schedule import RunSchedule, learning_rate
@@ -101,8 +101,6 @@ def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfi
     _refuse_huge_model(config, world_size)
     if config.monitor.wandb and not find_spec("wandb"):
         raise InputError("monitor.wandb needs the W&B client. Run pip install wandb, or set it to null.")
-    if unused := list(deepspeed_section.unused_settings(config)):
-        log.warning(f"Not used, of the DeepSpeed config: {'; '.join(unused)}.")
     folder = RunFolder(Path(config.out_dir).expanduser())
     corpus = checked_corpus(folder, config, open_data)
     start_id = _start_id(folder, config, corpus)
@@ -329,6 +327,7 @@ def _check_extension(folder: RunFolder, config: RunConfig) -> None:
 
 def _check_start(config: RunConfig, corpus: Corpus) -> None:
     parent, checkpoint = find_checkpoint(Path(str(config.train.start_from)).expanduser(), checked=None)
+    refuse_if_scrambled(parent, checkpoint.path, checkpoint.index)
     problem = _differences(parent.config().at_step(checkpoint.step), config.at_step(checkpoint.step), _INHERITED)
     if changed := _changed_plugin(parent.config(), config):
         problem = f"the code of its {changed} has changed, and {parent.path / plugins.FOLDER} has the plug-in as it was"

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -38,11 +37,8 @@ def build_deepspeed_config(
         if setup.zero_stage == 3:
             small = [f"{re.escape(each.name)}$" for each in parameters if not each.is_matrix]
             generated["data_types"]["keep_in_fp32_modules"] = small
-    given = passed_on(config.deepspeed)
-    merged = merge(generated, given)
+    merged = merge(generated, passed_on(config.deepspeed))
     merged["zero_optimization"]["stage"] = deepspeed_stage(setup)
-    if given:
-        _check(merged, given)
     return merged
 
 
@@ -85,34 +81,3 @@ def _problems(error: Exception) -> str:
     if isinstance(error, ValidationError):
         return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
     return " ".join(str(error).split()).rstrip(".")
-
-
-def _check(merged: Settings, given: Settings) -> None:
-    from deepspeed.runtime.config import DeepSpeedConfig
-
-    watched = _Watched(merged)
-    try:
-        DeepSpeedConfig(watched)
-    except ValidationError as error:  # it names a key without its section
-        section = next((key for key in reversed(watched.asked) if key in given), "it")
-        raise InputError(f"DeepSpeed refuses its config: in {section}, {_problems(error)}. Mend that.") from None
-    if unknown := [key for key in given if key not in watched.asked]:
-        raise InputError(f"DeepSpeed does not know the key {unknown[0]}, and would ignore it. Mend or remove it.")
-
-
-class _Watched(dict):
-    """Notes the keys that DeepSpeed looks for, since it passes over unknown ones in silence."""
-
-    def __init__(self, content: Settings) -> None:
-        super().__init__(content)
-        self.asked: list[Any] = []
-
-    def __contains__(self, key: Any) -> bool:
-        self.asked.append(key)
-        return super().__contains__(key)
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def keys(self) -> Any:
-        return self
