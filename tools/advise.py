@@ -114,8 +114,7 @@ def _advise(target: "RunConfig", budget: "Budget", args: argparse.Namespace, beg
             scheduler.run_here(args.jobs, began)
         elif tasks := scheduler.write_array(args.jobs):
             return (
-                f"Submit {counted(tasks, 'run')} with your cluster's flags, "
-                "such as --gpus-per-node, --mem and --time:\n"
+                f"Submit {counted(tasks, 'run')}:\n"
                 f"  sbatch {shlex.quote(str(out / SCRIPT_FILE))}\n"
                 f"When they have ended, run this command again. {budget.spell(progress.spent_s)} of {budget} is spent."
             )

@@ -32,16 +32,18 @@ def _find_source(args: argparse.Namespace) -> "Pretrained":
     from normlab.hf.pretrained import averaged, find_model
 
     source = find_model(args.run, args.trust_plugins)
+    source.refuse_if_scrambled()
     return averaged(source, args.average) if args.average and args.average > 1 else source
 
 
 def _as_gguf(args: argparse.Namespace) -> str:
     if args.own_code or args.shard_mb:
         raise InputError("--own-code and --shard-mb are for a Hugging Face folder. Leave them out with --format gguf.")
-    from normlab.hf.export.gguf_file import GGUF_FILE, check_gguf_destination, export_gguf
+    from normlab.hf.export.gguf_file import export_gguf
+    from normlab.hf.export.publishing import GGUF_FILE, check_gguf_destination
 
     check_gguf_destination(args.out, args.overwrite)
-    architecture = export_gguf(_find_source(args), args.out, args.dtype)
+    architecture = export_gguf(_find_source(args), args.out, args.dtype, args.overwrite)
     return f"Exported to {args.out / GGUF_FILE} as llama.cpp's {architecture}."
 
 
@@ -67,7 +69,7 @@ def _as_folder(args: argparse.Namespace) -> str:
 
     from normlab.hf.export.folder import ExportOptions, export
 
-    return f"Exported to {out} {export(source, out, ExportOptions(**options))}"
+    return f"Exported to {out} {export(source, out, ExportOptions(**options), args.overwrite)}"
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def _sweep(args: argparse.Namespace) -> int:
             if array.has_only_retries
             else f"Submit {counted(array.tasks, 'run')}"
         )
-        print(f"{what} with your cluster's flags, such as --gpus-per-node, --mem and --time:")
+        print(f"{what}:")
         print(f"  sbatch {shlex.quote(str(args.out / SCRIPT_FILE))}")
         print("When they have ended, run this command again. Once no run is due, it writes the report.")
     if (array is None or array.has_only_retries) and every_run_crashed(args.out):

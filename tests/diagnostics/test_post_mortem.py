@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
+from normlab.cli import main
 from normlab.configs.loading import load_config, with_changes
 from normlab.configs.schema import RunConfig
 from normlab.diagnostics.post_mortem import conclude, describe, rejudged
@@ -182,3 +183,13 @@ def test_a_stored_run_gets_the_bigram_loss_of_its_tokens(trained, tmp_path):
     run.write_summary(summary | {"verdict_rule": 1})
     assert np.isfinite(expected)
     assert rejudged(run).bigram_loss == read_logs(run.path)[0].curve.bigram_loss == expected
+
+
+def test_status_and_the_model_card_give_todays_verdict(trained, tmp_path, capsys):
+    run = RunFolder(shutil.copytree(trained.path, tmp_path / "run"))
+    rows = [row | {"loss": 9.0} if row.step > 40 else row for row in run.metrics()]
+    run.metrics_path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    run.write_summary(run.summary() | {"verdict": "stable", "verdict_rule": 1})
+    assert main(["status", str(run.path)]) == 0 and "finished, diverged" in capsys.readouterr().out
+    assert main(["export", str(run.path), "--out", str(tmp_path / "out")]) == 0
+    assert "diverged" in (tmp_path / "out/README.md").read_text()

@@ -1,10 +1,15 @@
 """What an export does to the folder that it is written into."""
 
+import json
 import os
+import resource
 import shutil
+import signal
 import stat
+from functools import partial
 from pathlib import Path
 
+import gguf
 import pytest
 import transformers
 
@@ -12,10 +17,12 @@ import normlab
 from normlab.cli import main
 from normlab.hf.export import publishing, weights
 from normlab.hf.export.folder import ExportOptions, export
+from normlab.hf.export.gguf_file import export_gguf
+from normlab.hf.pretrained import find_pretrained
 from normlab.util.errors import InputError
 from normlab.util.locks import sole_writer
 from tests.hf.models import as_source, shaken_model
-from tests.support import ROOT
+from tests.support import ROOT, start_ranks, wait_for
 
 USERS = {".git/HEAD": b"ref", ".gitattributes": b"* text", "notes.json": b"{}", "tokenizer/notes.txt": b"mine"}
 
@@ -109,15 +116,13 @@ def test_at_no_moment_does_a_mix_of_two_exports_load(tmp_path, monkeypatch):
 
 def test_a_dead_exports_draft_goes_and_a_live_ones_stays(tmp_path):
     out = tmp_path / "out"
-    live = f".out.unfinished-{os.getpid()}"
-    add_files(tmp_path, {".out.unfinished-99999999/model.safetensors": b"", f"{live}/model.safetensors": b""})
     with sole_writer(out / publishing.DRAFT_FOLDER):
         add_files(out / publishing.DRAFT_FOLDER, {"files/model.safetensors": b"half"})
         with pytest.raises(InputError, match="Another job"):
             write(out)
         assert b"half" in contents(out).values()
     write(out)
-    assert {path.name for path in tmp_path.iterdir()} == {"out", live}
+    assert {path.name for path in tmp_path.iterdir()} == {"out"}
     assert not (out / publishing.DRAFT_FOLDER).exists()
 
 
@@ -128,3 +133,64 @@ def test_every_file_has_the_umasks_mode(tmp_path):
     finally:
         os.umask(earlier)
     assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in contents(tmp_path)} == {0o640}
+
+
+def test_a_folder_holds_one_model_in_either_format(trained, runs):
+    other = runs.train("train.steps=2")
+    out = runs.folder / "out"
+
+    def exporting(run, *flags):
+        return main(["export", str(run.path), "--out", str(out), *flags])
+
+    assert [exporting(trained), exporting(trained, "--format=gguf"), exporting(trained, "--overwrite")] == [0, 0, 0]
+    assert (out / "model.gguf").exists()
+    assert exporting(other, "--overwrite") == 0 and not (out / "model.gguf").exists()
+    assert [exporting(trained, "--format=gguf"), exporting(trained, "--format=gguf", "--overwrite")] == [2, 0]
+    assert not (out / "model.safetensors").exists() and exporting(other) == 2
+
+
+@pytest.mark.parametrize("write_to", [export_gguf, partial(export, options=ExportOptions())])
+def test_an_export_outlasts_its_checkpoint_and_the_later_of_two_is_refused(trained, tmp_path, write_to):
+    run = shutil.copytree(trained.path, tmp_path / "run")
+    first, second = find_pretrained(run), find_pretrained(run)  # both have found the folder empty
+    shutil.rmtree(run / "checkpoints")
+    write_to(first, tmp_path / "out", overwrite=False)
+    with pytest.raises(InputError, match="another --out"):
+        write_to(second, tmp_path / "out", overwrite=False)
+
+
+def on_a_full_disk():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+
+
+def test_gguf_on_a_full_disk_leaves_nothing(trained, tmp_path):
+    command = ["export", str(trained.path), "--format=gguf", "--out", str(tmp_path / "out")]
+    assert wait_for(start_ranks(command, 1, on_a_full_disk)) == [75] and not list(tmp_path.iterdir())
+
+
+def test_an_average_takes_no_checkpoint_that_was_kept_from_long_before(runs, capsys):
+    run = runs.train("train.steps=30", "checkpoint.every=2", "checkpoint.keep_every=10")
+    assert run.checkpoint_steps() == [10, 20, 28, 30]
+    assert main(["export", str(run.path), "--average=4", "--out", str(runs.folder / "out")]) == 2
+    assert "Use --average 2" in capsys.readouterr().err
+
+
+def test_training_on_short_texts_keeps_the_context_unless_rope_changes(runs):
+    def context_after(*settings):
+        run = runs.train(f"train.weights_from={long.path}", "train.steps=1", "model.seq_len=8", *settings)
+        assert main(["export", str(run.path), "--out", str(run.path / "out")]) == 0
+        assert main(["export", str(run.path), "--out", str(run.path / "out"), "--format=gguf"]) == 0
+        written = json.loads((run.path / "out/config.json").read_text())
+        field = gguf.GGUFReader(run.path / "out/model.gguf").get_field("llama.context_length")
+        return written["max_position_embeddings"], field.contents(), written.get("max_seq_len")
+
+    long = runs.train("train.steps=1", "model.seq_len=64", "data.tokenizer=byte")
+    assert context_after() == (64, 64, None)
+    assert context_after("model.rope_scaling.factor=4") == (8, 8, 2)  # vLLM multiplies the least length by the factor
+
+
+def test_a_fold_that_unties_the_head_is_named_as_the_cause():
+    gemma = {"placement": "peri", "mlp": "geglu", "qk_norm": "head", "scale_embeddings": True, "tie_embeddings": True}
+    stock, reason = weights.choose_class(shaken_model(**gemma)[0].config)
+    assert stock is None and "model.embed_norm" in reason and "tie_embeddings" not in reason

@@ -7,6 +7,7 @@ import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -16,6 +17,7 @@ import transformers
 
 from normlab.cli import main
 from normlab.data.tokenizer import JsonTokenizer, SentencePieceTokenizer
+from normlab.hf.export import gguf_tokenizer
 from normlab.hf.export.gguf_file import export_gguf
 from normlab.util.errors import InputError
 from tests.hf.models import as_source, shaken_model
@@ -180,3 +182,47 @@ def test_the_command_replaces_only_its_own_file(trained, tmp_path, capsys):
     assert {each.tensor_type.name for each in gguf.GGUFReader(tmp_path / "model.gguf").tensors} == {"F32", "BF16"}
     (tmp_path / "model.gguf").write_text("mine")
     assert main([*command, "--overwrite"]) == 2 and "did not write it" in capsys.readouterr().err
+
+
+def with_a_piece_that_no_merge_makes(ignore_merges):
+    vocab = {char: number for number, char in enumerate(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))}
+    model = tokenizers.models.BPE(vocab | {"ot": 256, "otter": 257}, [("o", "t")], ignore_merges=ignore_merges)
+    backend = tokenizers.Tokenizer(model)
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(gguf_tokenizer._LLAMA3_SPLIT), "isolated")
+    as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, as_bytes])
+    backend.add_special_tokens(["<|endoftext|>"])
+    return backend
+
+
+def source_with(backend):
+    tokenizer = JsonTokenizer(backend.to_str().encode())
+    return as_source(type(shaken_model()[0])(shaken_model(**SHAPE)[0].config, tokenizer.vocab_size), tokenizer)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("ignore_merges", [False, True])
+def test_llama_cpp_merges_as_the_tokenizer_does(tmp_path, ignore_merges):
+    backend = with_a_piece_that_no_merge_makes(ignore_merges)
+    export_gguf(source_with(backend), tmp_path)
+    with llama_cpp(tmp_path / "model.gguf") as post:
+        for text in ("otter", *TEXTS):
+            assert post("tokenize", content=text, add_special=True)["tokens"] == backend.encode(text).ids
+
+
+def test_a_tokenizer_that_adds_a_space_only_at_the_start_is_refused(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"▁": 0, "a": 1}, [], byte_fallback=True))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.add_special_tokens(["</s>"])
+    with pytest.raises(InputError, match="adds a space after each special token"):
+        export_gguf(source_with(backend), tmp_path)
+
+
+def test_every_end_token_is_written_or_the_export_is_refused(tmp_path):
+    source = as_source(*shaken_model(**SHAPE))
+    export_gguf(replace(source, end_ids=[256, 7, 9]), tmp_path)
+    reader = gguf.GGUFReader(tmp_path / "model.gguf")
+    ends = [reader.get_field(f"tokenizer.ggml.{kind}_token_id").contents() for kind in ("eos", "eot", "eom")]
+    assert ends == [256, 7, 9]
+    with pytest.raises(InputError, match="up to 3 end tokens"):
+        export_gguf(replace(source, end_ids=[5, 7, 9]), tmp_path)

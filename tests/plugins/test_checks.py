@@ -217,3 +217,12 @@ def test_a_notebooks_class_that_cannot_be_saved_is_refused(cell, code, keeps_sou
     cell(code, keeps_source)
     with pytest.raises(InputError, match=message):
         load_config(None, ["model.norm=mine"])
+
+
+@pytest.mark.parametrize(("factor", "status"), [("(1 + self.g)", 2), ("self.g", 0)])
+def test_a_gain_is_the_factor_itself(runs, factor, status):
+    declared = "self.g = torch.nn.Parameter(torch.ones(width)); normlab.declare(self, 'g', 'gain')"
+    (runs.folder / "mine.py").write_text(HEAD + NORM.format(declared, f"return x.tanh() * {factor}"))
+    settings = [f"plugins=[{runs.folder}/mine.py]", "model.norm=mine", "model.output_gain=0.1", "train.steps=1"]
+    run = runs.train(*settings, "model.placement=peri", status=status)
+    assert status or next(run.metrics())["layer_gain_mlp_output_g"][0] == pytest.approx(0.1)

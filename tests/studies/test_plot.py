@@ -1,6 +1,9 @@
 """`normlab plot`, `normlab.open_runs` and the tables for a paper, on runs whose numbers are known."""
 
 import csv
+import errno
+import itertools
+import os
 import re
 import shutil
 import subprocess
@@ -200,3 +203,23 @@ def test_a_gaps_interval_is_the_t_interval_at_the_level_that_it_names(tmp_path, 
     assert main(["compare", str(write_grid(tmp_path / "runs", losses)), f"--out={tmp_path}", "--format=markdown"]) == 0
     margin, level = map(float, re.search(r"0\.500 ± ([\d.]+) \(([\d.]+)%\)", capsys.readouterr().out).groups())
     assert level > 96 and margin == pytest.approx(stats.t.ppf(0.5 + level / 200, 2) * 0.1 / 3**0.5, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["svg", "pdf", "png"])
+def test_a_figure_is_ours_by_itself_and_comes_with_its_numbers_or_not_at_all(grid, tmp_path, monkeypatch, kind):
+    figure = tmp_path / f"a.{kind}"
+    command = ["plot", str(grid), "--x", "step", "--out", str(figure), "--y"]
+    assert [main([*command, "loss"]), main([*command, "loss"])] == [0, 0]
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    syncs = itertools.count()
+
+    def full_at_the_second(_):
+        if next(syncs):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full_at_the_second)
+        assert main([*command, "grad_norm"]) == 75
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    figure.write_text("mine")
+    assert main([*command, "loss"]) == 2 and figure.read_text() == "mine"

@@ -1,10 +1,14 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from normlab.cli import main
+from normlab.configs.loading import load_config
+from normlab.studies.results import RunResult
+from normlab.studies.results_table import ResultsTable, read_rows
 
 
 @pytest.mark.slow
@@ -26,3 +30,25 @@ def test_a_run_with_a_row_is_not_made_again_when_its_folder_is_gone(tiny, tmp_pa
     assert [row["model.qk_norm"] for row in rows] == ["none", "none", "head"] and all(all(row.values()) for row in rows)
     table.write_text("my,notes\n")
     assert main(command) == 2 and table.read_text() == "my,notes\n"
+
+
+@pytest.mark.parametrize(("separator", "encoding", "line_end"), [(",", "utf-8", "\n"), (";", "utf-16", "\r\n")])
+def test_a_row_is_appended_and_the_users_table_stays(trained, tmp_path, separator, encoding, line_end):
+    def another(*settings):
+        run = RunResult.read(trained, "run")
+        return replace(run, config=load_config(trained.config_path, settings))
+
+    table = tmp_path / "kept.csv"
+    ResultsTable(table).add(another())
+    header, first = table.read_text().replace(",", separator).splitlines()
+    lines = ["My sweep", header.replace("warmup_steps", "Warmup Steps") + f"{separator}Note", "# seed 0", first]
+    table.write_bytes(line_end.join(lines).encode(encoding))
+    before = table.read_bytes()
+    (tmp_path / "link.csv").symlink_to(table)
+    ResultsTable(tmp_path / "link.csv").add(another("train.seed=1"))
+    assert table.read_bytes().startswith(before) and (tmp_path / "link.csv").is_symlink()
+
+    ResultsTable(tmp_path / "link.csv").add(another("optim.eps=1e-6"))  # it needs a new column
+    now = table.read_bytes().decode(encoding).split(line_end)
+    assert all(line.startswith(earlier) for earlier, line in zip(lines, now, strict=False))
+    assert [row.number("optim.eps") for row in read_rows(tmp_path / "link.csv", ("lr",))] == [1e-8, 1e-8, 1e-6]

@@ -67,11 +67,13 @@ def test_under_round_robin_eval_gives_the_runs_validation_loss(runs, corpus, cap
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(run.summary()["val_loss"], abs=1e-5)
 
 
-def test_an_unchecked_round_robin_checkpoint_opens_with_a_warning(runs, caplog):
+def test_an_unchecked_round_robin_checkpoint_opens_and_is_neither_trained_on_nor_exported(runs, capsys):
     path = train_with(runs, 2, [ROUND_ROBIN]).checkpoint_path(3)
     write_index(path, {key: Checkpoint(path).index[key] for key in ("step", "guard", "files")})
     assert find_checkpoint(path)[1].step == 3
-    assert "round_robin_gradients" in caplog.text
+    commands = [["train", *runs.arguments(f"train.{key}={path}")] for key in ("start_from", "weights_from")]
+    for command in (*commands, ["export", str(path), "--out", str(runs.folder / "export")]):
+        assert main(command) == 2 and "round_robin_gradients" in capsys.readouterr().err
 
 
 def test_what_deepspeed_rejects_is_a_refusal(runs):

@@ -1,5 +1,6 @@
 """A trained model to start from or to look at: its shape, its tokenizer and its weights by normlab's names."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -52,6 +53,18 @@ class Pretrained:
 
     model_type: str | None = None  # of the Hugging Face model that it is, or was trained on from
     data: DataConfig | None = None  # of a run
+    earlier_context: Json | None = None  # the `context` of the weights that its run began with
+
+    @property
+    def context(self) -> Json:
+        """Its longest context, with its RoPE settings. Training on shorter texts takes none of that away."""
+        own = self.config.model_dump(mode="json", include={"seq_len", *ROPE_KEYS})
+        earlier = self.earlier_context or own
+        is_kept = self.config.position == "rope" and all(earlier.get(key) == own[key] for key in ROPE_KEYS)
+        return earlier if is_kept and earlier["seq_len"] > own["seq_len"] else own
+
+    def at_its_longest_context(self) -> "Pretrained":
+        return replace(self, config=self.config.model_copy(update={"seq_len": self.context["seq_len"]}))
 
     def refuse_if_folded(self, way_out: str = "") -> None:
         """Its logits are the trained model's, but its residual stream and its gradients are not."""
@@ -140,6 +153,7 @@ def _of_hub_folder(hub: HubFolder, name: str) -> Pretrained:
 
 
 def _of_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Pretrained:
+    checkpoint.hold_weights()
     config = folder.config()
     tokenizer = load_tokenizer(folder.tokenizer_path)
     conventions = tokenizer.conventions or Conventions()
@@ -160,6 +174,7 @@ def _of_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Pretrained:
         plugins_path=folder.path / plugins.FOLDER,
         model_type=folder.summary().model_type,
         data=config.data,
+        earlier_context=folder.summary().earlier_context,
     )
 
 
@@ -168,17 +183,18 @@ def averaged(source: Pretrained, count: int) -> Pretrained:
     if not source.checkpoint_index:
         raise InputError(f"{source.name} has no checkpoints to average. Give a run.")
     folder, last = find_checkpoint(Path(source.name), checked=None)
-    steps = [step for step in folder.checkpoint_steps() if step <= last.step][-count:]
+    config = folder.config()
+    steps = _latest_steps([step for step in folder.checkpoint_steps() if step <= last.step], config)[-count:]
     if len(steps) < count:
         raise InputError(
-            f"{folder.path} has {counted(len(steps), 'checkpoint')} up to step {last.step:,}. "
-            "Lower --average, or train with "
-            f"checkpoint.keep={count}."
+            f"{folder.path} has {counted(len(steps), 'checkpoint')} in a row up to step {last.step:,}. "
+            f"Use --average {len(steps)}, or train with checkpoint.keep={count}."
         )
-    config = folder.config()
     if any(getattr(config.at_step(steps[0]).model, key) != getattr(source.config, key) for key in ROPE_KEYS):
         raise InputError(f"The checkpoint of step {steps[0]:,} is from a phase with other RoPE. Lower --average.")
     checkpoints = [find_checkpoint(folder.checkpoint_path(step))[1] for step in steps]
+    for checkpoint in checkpoints:
+        checkpoint.hold_weights()
 
     def mean(name: str) -> "Tensor":
         total = _stored_tensor(checkpoints[0], name).double()
@@ -189,6 +205,15 @@ def averaged(source: Pretrained, count: int) -> Pretrained:
     log.info(f"Averaging the checkpoints of steps {', '.join(f'{step:,}' for step in steps)}.")
     metadata = source.metadata | {"val_loss": None, "averaged_steps": steps}  # nothing has scored the mean
     return replace(source, tensor=mean, metadata=metadata, checkpoint_index=None)
+
+
+def _latest_steps(steps: list[int], config: RunConfig) -> list[int]:
+    """Without those that were kept from much earlier, whose weights would only spoil a mean."""
+    gaps = [after - before for before, after in itertools.pairwise(steps)]
+    recent = gaps[-max(config.checkpoint.keep - 1, 1) :]
+    usual = max([config.checkpoint.every or 0, *recent])
+    first = max((index + 1 for index, gap in enumerate(gaps) if gap > usual), default=0)
+    return steps[first:]
 
 
 def _stored_tensor(checkpoint: Checkpoint, name: str) -> "Tensor":

@@ -3,6 +3,7 @@
 Exports are written through this table, and Hugging Face folders are read through it.
 """
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ ACTIVATION_NAMES = {
     "relu": "relu",
     "relu2": "relu2",
 }
+UNSTRETCHED_KEY = "max_seq_len"
 _QKV = ("query", "key", "value")
 
 _READS_THE_STREAM = ("query", "key", "value", "gate", "up", "head")
@@ -104,7 +106,15 @@ def _rotary(config: ModelConfig) -> Settings:
         "rope_parameters": _rope(config.rope_theta, config.rope_scaling),
         "rope_theta": config.rope_theta,  # where transformers 4, and the runtimes that follow it, look
         **({"rope_scaling": _rope(config.rope_theta, config.rope_scaling)} if config.rope_scaling else {}),
+        **_unstretched_context(config),
     }
+
+
+def _unstretched_context(config: ModelConfig) -> Settings:
+    """vLLM serves the least of the lengths in a config, times a linear factor. transformers reads only its own."""
+    scaling = config.rope_scaling
+    is_linear = scaling and scaling.rope_type == "linear"
+    return {UNSTRETCHED_KEY: math.ceil(config.seq_len / scaling.factor)} if scaling and is_linear else {}
 
 
 def _llama(config: ModelConfig) -> Settings:
@@ -138,6 +148,7 @@ def _gemma2(config: ModelConfig) -> Settings:
 
 def _gemma3(config: ModelConfig) -> Settings:
     settings = _gemma2(config)
+    settings.pop(UNSTRETCHED_KEY, None)  # for this class, vLLM leaves the factor out
     full = settings["rope_parameters"]
     local = _rope(config.local_rope_theta, None) if config.local_rope_theta else full
     return settings | {

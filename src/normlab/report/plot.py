@@ -24,11 +24,12 @@ from normlab.studies.results_table import SETTINGS, csv_cell
 from normlab.training.costs import block_params
 from normlab.util.console import counted
 from normlab.util.errors import InputError, suggest
-from normlab.util.files import Settings, write_atomically
+from normlab.util.files import Settings, taking_turns_in, write_together
 from normlab.util.plotting import as_file, depth_style, placement_style, style
 
 log = logging.getLogger(__name__)
 
+CREATOR = "Drawn by normlab plot"  # in a figure's metadata
 SUFFIXES = (".pdf", ".svg", ".png")
 MAX_LINES = 24  # more have no room in a legend
 LOG_SPAN = 20  # values that span more than this factor get a log axis
@@ -76,22 +77,23 @@ def write_plot(paths: Sequence[str], request: PlotRequest, out: Path) -> str:
             log.warning(warning)
     names_runs = all(RunFolder(Path(path).expanduser()).exists() for path in paths)
     chart = chart_of(conclude(found), request, names_runs)
-    picture = as_file(line_figure(chart), out.suffix[1:].lower())
+    picture = as_file(line_figure(chart), out.suffix[1:].lower(), CREATOR)
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(numbers, _as_csv(chart, request.x))
-    write_atomically(out, picture)
+    with taking_turns_in(out.parent):
+        write_together({numbers: _as_csv(chart, request.x), out: picture})
     return f"Wrote {out}, with {counted(len(chart.lines), 'line')}, and its numbers to {numbers}."
 
 
 def _check_destination(out: Path, numbers: Path) -> None:
-    """A figure is known as ours by the table beside it."""
+    """A figure is known as ours by its metadata, and a table by its header."""
     if out.suffix.lower() not in SUFFIXES:
         raise InputError(f"--out {out} must end in {', '.join(SUFFIXES)}.")
-    is_ours = False
-    if numbers.is_file():
-        with numbers.open("rb") as file:
-            is_ours = file.readline(200).strip().endswith(",".join(_COLUMNS).encode())
-    if foreign := next((path for path in (numbers, out) if path.exists() and not is_ours), None):
+    header = ",".join(_COLUMNS).encode()
+    is_ours = {
+        numbers: numbers.is_file() and numbers.read_bytes()[:200].partition(b"\n")[0].strip().endswith(header),
+        out: out.is_file() and CREATOR.encode() in out.read_bytes(),
+    }
+    if foreign := next((path for path in is_ours if path.exists() and not is_ours[path]), None):
         raise InputError(f"normlab did not write {foreign}, and would overwrite it. Move it, or choose another --out.")
 
 

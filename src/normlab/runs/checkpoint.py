@@ -3,13 +3,15 @@
 import hashlib
 import json
 import logging
+import os
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safetensors import safe_open
 
 from normlab.runs.folder import RunFolder
-from normlab.util.errors import InputError, NewerFormat
+from normlab.util.errors import InputError, Interruption, NewerFormat
 from normlab.util.files import Json, file_sha256, read_json, strict, write_json
 
 if TYPE_CHECKING:
@@ -28,6 +30,14 @@ class Checkpoint:
         self.index = read_json(path / INDEX_FILE, FORMAT_VERSION)
         self.step: int = self.index["step"]
         self._file_of = {name: file for file, entry in self.index["files"].items() for name in entry["tensors"]}
+        self._held: dict[str, str] = {}  # by a file's name, a path that outlasts it
+
+    def hold_weights(self) -> None:
+        """Keeps their files open, so that they stay readable after a run that is still training removes them."""
+        for file in {self._file_of[name] for name in self.weight_names}:
+            descriptor = os.open(self.path / file, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            self._held[file] = f"/dev/fd/{descriptor}"
 
     @property
     def weight_names(self) -> list[str]:
@@ -37,8 +47,14 @@ class Checkpoint:
         return {name: self.tensor(name) for name, file in self._file_of.items() if file == OTHER_STATE_FILE}
 
     def tensor(self, name: str) -> "Tensor":
-        with safe_open(self.path / self._file_of[name], "pt") as file:
-            return file.get_tensor(name)
+        file = self._file_of[name]
+        try:
+            with safe_open(self._held.get(file, self.path / file), "pt") as opened:
+                return opened.get_tensor(name)
+        except OSError:
+            if self.path.exists():
+                raise
+            raise Interruption(f"{self.path} was removed meanwhile. Run the same command for a newer one.") from None
 
     def weight(self, name: str, shape: tuple[int, ...]) -> "Tensor":
         tensor = self.tensor(name) if name in self._file_of else None

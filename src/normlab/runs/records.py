@@ -68,6 +68,7 @@ class Summary(StoredRecord):
     validation_sha256: str | None
     validation_weights: list[float] | None
     start_id: int | None  # the token that begins each window, if the model expects one
+    earlier_context: Json | None  # the context and the RoPE settings of the weights that it began with
     model_type: str | None  # of the Hugging Face model that it was trained on from
     tasks: dict[str, Json] | None  # each task's score after the last step, if that was evaluated
     planned_tokens: int | None

@@ -1,15 +1,12 @@
 """CSV files with a row for each run: a sweep's own, from which it can go on, and any trainer's."""
 
 import csv
-import fcntl
 import hashlib
 import io
 import json
 import math
-import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -24,8 +21,8 @@ from normlab.studies.identity import resolved_settings, result_settings
 from normlab.studies.results import RunResult
 from normlab.training.costs import block_params
 from normlab.util.errors import InputError
-from normlab.util.files import Json, write_atomically
-from normlab.util.tables import GROUPED_DIGITS, NO_VALUE, TITLE_LINES, find_header, table_rows
+from normlab.util.files import Json, append_whole, taking_turns_in, write_atomically
+from normlab.util.tables import GROUPED_DIGITS, NO_VALUE, TITLE_LINES, Header, find_header, table_rows
 
 KEY_COLUMN = "run_key"
 # Columns with a short name. Any other setting has a column under its dotted key.
@@ -45,6 +42,9 @@ FIGURES = ("unigram_loss", "bigram_loss", "init_grad_norm", "residual_peak")
 NULL = "default"  # in place of a setting's null, which pandas would read as a missing value
 _LEFT_OUT = ("train.steps", "train.tokens", "data.source", "data.tokenizer", "train.start_from", "train.weights_from")
 
+_OWN_COLUMNS = (KEY_COLUMN, "lr", "loss")  # by which a sweep finds its table's header
+
+_DECIMAL = re.compile(r"-?\d+\.\d+(e[-+]?\d+)?")
 MAX_BYTES = 50 << 20
 MAX_ROWS = 50_000
 
@@ -151,6 +151,7 @@ class ResultsTable:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._stamp: str | None = None  # of the file, as it was last read or written
         self._rows = self._read()
 
     def find(self, config: RunConfig, corpus: Corpus) -> RunResult | None:
@@ -169,51 +170,93 @@ class ResultsTable:
         row = row_of(run)
         if row[KEY_COLUMN] in self._rows:
             return
-        cells = {name: "" if value is None else str(csv_cell(value)) for name, value in row.items()}
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(self.path.parent):  # two sweeps may share a table
-            self._rows = self._read()
-            self._rows.setdefault(row[KEY_COLUMN], Row(run.name, cells, has_decimal_comma=False))
-            columns = dict.fromkeys(name for each in self._rows.values() for name in each.cells)
-            defaults = {"recoveries": 0} | {key: _cell(value) for key, value in resolved_settings(RunConfig()).items()}
-            file = io.StringIO()
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(columns)
-            for each in self._rows.values():
-                writer.writerow(each.cells.get(name) or defaults.get(name) for name in columns)
-            write_atomically(self.path, file.getvalue())
+        texts = ["" if value is None else str(csv_cell(value)) for value in row.values()]
+        cells = dict(zip(_names(list(row)), texts, strict=True))
+        path = self.path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with taking_turns_in(path.parent):  # two sweeps may share a table
+            if _stamp(path) != self._stamp:
+                self._rows = self._read()
+            if row[KEY_COLUMN] not in self._rows:
+                has_comma = any(each.has_decimal_comma for each in self._rows.values())
+                _append(path, cells, has_comma)
+                self._rows[row[KEY_COLUMN]] = Row(run.name, cells, has_decimal_comma=False)
+                self._stamp = _stamp(path)
 
     def _read(self) -> dict[str, Row]:
+        self._stamp = _stamp(self.path)
         if not (self.path.exists() and self.path.stat().st_size):
             return {}
-        rows = read_rows(self.path, (KEY_COLUMN, "lr", "loss"))
+        rows = read_rows(self.path, _OWN_COLUMNS)
         by_key = {row.cells[KEY_COLUMN]: row for row in rows if row.has(KEY_COLUMN)}
         if len(by_key) < len(rows):
             raise InputError(f"{self.path} has a row without a {KEY_COLUMN} of its own. Mend it.")
         return by_key
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _stamp(path: Path) -> str | None:
+    return SourceFile.local(path).stamp if path.exists() else None
+
+
+def _append(path: Path, cells: dict[str, str], has_decimal_comma: bool) -> None:
+    """Adds a line in the table's own form. What the table holds stays, but for a cell more under a new column."""
+    text, encoding = _text_of(path) if path.exists() else ("", "utf-8")
+    lines = io.StringIO(text, newline="").readlines()
+    header = _header_of(lines, _OWN_COLUMNS)
+    separator = header.separator if header else ","
+    line_end = "\r\n" if "\r\n" in text else "\n"
+    defaults = {"recoveries": 0} | {key: _cell(value) for key, value in resolved_settings(RunConfig()).items()}
+
+    def as_line(values: Iterable[Any]) -> str:
+        texts = ["" if value is None else str(value) for value in values]
+        if has_decimal_comma:
+            texts = [each.replace(".", ",") if _DECIMAL.fullmatch(each) else each for each in texts]
+        file = io.StringIO()
+        csv.writer(file, delimiter=separator, lineterminator=line_end).writerow(texts)
+        return file.getvalue()
+
+    known = _names(header.names) if header else []
+    new = [name for name in cells if name not in known]
+    row = as_line(cells.get(name) or defaults.get(name) for name in [*known, *new])
+    if lines and not lines[-1].endswith("\n"):
+        row = line_end + row
+    if not header:
+        write_atomically(path, as_line(new) + row)
+    elif not new and path.read_bytes() == text.encode(encoding):
+        append_whole(path, (text + row).encode(encoding)[path.stat().st_size :])
+    else:
+        rows = csv.reader(lines[header.line - 1 :], delimiter=separator, skipinitialspace=header.has_spaces)
+        for old in rows if new else ():
+            is_header = _names(old) == known
+            if is_header or ("".join(old).strip() and not old[0].startswith("#")):
+                added = [*[None] * (len(known) - len(old) + 1), *(new if is_header else map(defaults.get, new))]
+                last = header.line - 2 + rows.line_num
+                lines[last] = lines[last].rstrip("\r\n") + as_line(added)
+        write_atomically(path, ("".join(lines).rstrip("\r\n") + line_end + row.lstrip("\r\n")).encode(encoding))
+
+
+def _text_of(path: Path) -> tuple[str, str]:
+    """With its line ends as they are, and its encoding."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+        with SourceFile.local(path).open_text(None) as file:
+            assert isinstance(file, io.TextIOWrapper)
+            file.reconfigure(newline="")
+            return file.read(MAX_BYTES + 1), file.encoding
+    except InputError:
+        raise InputError(f"{path} is not text in UTF-8 or UTF-16. Save the table as CSV in UTF-8.") from None
+
+
+def _header_of(lines: list[str], required: tuple[str, ...]) -> Header | None:
+    return find_header(lines, lambda names: len({*required} & {*_names(names)}))
 
 
 def read_rows(path: Path, required: tuple[str, ...]) -> list[Row]:
     """Columns are named in lower case, with `_` for a space."""
-    try:
-        with SourceFile.local(path).open_text(None) as file:
-            text = file.read(MAX_BYTES + 1)
-    except InputError:
-        raise InputError(f"{path} is not text in UTF-8 or UTF-16. Save the table as CSV in UTF-8.") from None
-    lines = text.splitlines(keepends=True)
+    text, _ = _text_of(path)
+    lines = io.StringIO(text, newline=None).readlines()
     if len(text) > MAX_BYTES or sum(not line.isspace() for line in lines) > MAX_ROWS + TITLE_LINES:
         raise InputError(f"{path} is past the limit of {MAX_ROWS:,} rows or 50 MB. Give a row for each run, not step.")
-    header = find_header(lines, lambda names: len({*required} & {*_names(names)}))
+    header = _header_of(lines, required)
     columns = _names(header.names) if header else []
     if (missing := [name for name in required if name not in columns]) or not header:
         raise InputError(f"{path} has no column {', '.join(missing)}. A table of results needs {', '.join(required)}.")

@@ -34,7 +34,7 @@ from normlab.training.earlier_order import EarlierOrder
 from normlab.training.schedule import RunSchedule, learning_rate
 from normlab.util.console import counted
 from normlab.util.errors import InputError
-from normlab.util.files import Settings
+from normlab.util.files import Json, Settings
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,7 @@ class Job:
     named_validation: dict[str, np.ndarray] = field(default_factory=dict)
     tasks: list[Task] = field(default_factory=list)
     model_type: str | None = None  # of the Hugging Face model that it trains on from
+    earlier_context: Json | None = None  # as in the summary
     is_trial: bool = False  # a few steps that `normlab doctor` takes, without a progress bar
 
     @cached_property
@@ -113,7 +114,7 @@ def preflight(config: RunConfig, world_size: int, open_data: Callable[[DataConfi
     seq_len = config.model.seq_len
     tasks = [open_task(name, path, corpus.tokenizer, start_id, seq_len) for name, path in config.train.tasks.items()]
     validation = _validation_mixture(folder, config, corpus)
-    return Job(config, folder, corpus, batches, validation, named, tasks, _model_type(folder, config))
+    return Job(config, folder, corpus, batches, validation, named, tasks, *_origin(folder, config))
 
 
 def checked_corpus(
@@ -172,10 +173,15 @@ def _start_id(folder: RunFolder, config: RunConfig, corpus: Corpus) -> int | Non
     return conventions.start_id if conventions else None
 
 
-def _model_type(folder: RunFolder, config: RunConfig) -> str | None:
+def _origin(folder: RunFolder, config: RunConfig) -> tuple[str | None, Json | None]:
+    """The model type and the context of the weights that the run, or its parent, began with."""
     if earlier := _earlier_run(folder, config):
-        return earlier.summary().model_type
-    return find_pretrained(config.train.weights_from).model_type if config.train.weights_from else None
+        summary = earlier.summary()
+        return summary.model_type, summary.earlier_context
+    if not config.train.weights_from:
+        return None, None
+    source = find_pretrained(config.train.weights_from)
+    return source.model_type, source.context
 
 
 def _known_tokens(folder: RunFolder, config: RunConfig) -> str | None:

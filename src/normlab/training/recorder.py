@@ -144,6 +144,7 @@ def run_metadata(job: Job, engine: ZeroEngine, schedule: RunSchedule, phase_inde
         "planned_steps": config.train.steps,
         "planned_tokens": schedule.tokens(config.train.steps),
         "model_type": job.model_type,
+        "earlier_context": job.earlier_context,
         "flops_per_token": flops_per_token(engine.config.model, job.corpus.tokenizer.vocab_size),
         "peak_flops": _peak_flops(engine),
         "device": setup.device.type,

@@ -3,12 +3,13 @@
 A folder keeps a list of those files. One without the list is known by its versioned JSON, and by its files' names.
 """
 
+import fcntl
 import hashlib
 import json
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -42,8 +43,42 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    with atomic_file(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+    write_together({path: content})
+
+
+def write_together(contents: Mapping[Path, str | bytes]) -> None:
+    """No file is replaced until all are on the disk, so a full disk leaves the earlier ones."""
+    with ExitStack() as stack:
+        for path, content in contents.items():
+            file = stack.enter_context(atomic_file(path))
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            if len(contents) > 1:  # a disk may say that it is full only now
+                os.fsync(file.fileno())
+
+
+def append_whole(path: Path, content: bytes) -> None:
+    """A full disk leaves the file as it was."""
+    size = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+        sync(path)
+    except OSError:
+        os.truncate(path, size)
+        raise
+
+
+@contextmanager
+def taking_turns_in(folder: Path) -> Iterator[None]:
+    """For a moment's change to a file that another process may be changing too."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # a disk that cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def sync(path: Path) -> None:
@@ -120,11 +155,13 @@ class OutputFolder:
 
     def claim(self, *names: str) -> None:
         """Lists files as ours before they are written, so that a kill cannot leave one unlisted."""
-        own = self.own_files()
-        self._refuse({name for name in names if name not in own and _exists(self.path / name)})
-        for name in names:
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-        self._list(own | set(names))
+        self.path.mkdir(parents=True, exist_ok=True)
+        with taking_turns_in(self.path):
+            own = self.own_files()
+            self._refuse({name for name in names if name not in own and _exists(self.path / name)})
+            for name in names:
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            self._list(own | set(names))
 
     def write(self, name: str, content: str | bytes) -> None:
         self.claim(name)
@@ -136,12 +173,15 @@ class OutputFolder:
 
     def remove(self, pattern: str, keep: Collection[str] = ()) -> None:
         """Deletes those of the files that match the glob which are ours."""
-        own = self.own_files()
-        doomed = (self._matching(pattern) & own) - set(keep)
-        for name in doomed:
-            (self.path / name).unlink()
-        if doomed:
-            self._list(own - doomed)
+        if not self._matching(pattern):
+            return
+        with taking_turns_in(self.path):
+            own = self.own_files()
+            doomed = (self._matching(pattern) & own) - set(keep)
+            for name in doomed:
+                (self.path / name).unlink()
+            if doomed:
+                self._list(own - doomed)
 
     def _present(self) -> set[str]:
         patterns = (self.contents.record, *self.contents.others)

@@ -122,11 +122,12 @@ def plain_log_ticks(axis: Any, most: int = 9) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def as_file(figure: Figure, kind: str) -> bytes:
+def as_file(figure: Figure, kind: str, creator: str | None = None) -> bytes:
     """As `pdf`, `svg` or `png`. It holds no date, so the same runs give the same bytes."""
     blanks = {"svg": ("Date", "Creator", "Format", "Type"), "pdf": ("CreationDate",), "png": ()}
     file = io.BytesIO()
-    figure.savefig(file, format=kind, dpi=300 if kind == "png" else "figure", metadata=dict.fromkeys(blanks[kind]))
+    metadata = dict.fromkeys(blanks[kind]) | ({"Creator": creator} if creator else {})
+    figure.savefig(file, format=kind, dpi=300 if kind == "png" else "figure", metadata=metadata)
     return file.getvalue()
 
 

@@ -17,13 +17,22 @@ from normlab.hf.export import own_code
 from normlab.hf.export.checking import check_export, take_reference
 from normlab.hf.export.hub_tokenizers import write_hub_tokenizer
 from normlab.hf.export.model_card import model_card
-from normlab.hf.export.publishing import check_destination, draft_in, publish
+from normlab.hf.export.publishing import (
+    GGUF_FILE,
+    check_destination,
+    draft_in,
+    files_of_other_models,
+    holds_an_export,
+    publish,
+    refuse_other_models,
+)
 from normlab.hf.export.weights import choose_class, fold, write_weights
 from normlab.hf.hub_models import CONFIG_FILE, EMBEDDINGS_FILE, EXPORT_FILE, EXPORT_VERSION, weights_fingerprint
 from normlab.hf.pretrained import Pretrained
-from normlab.hf.stock_classes import StockClass, has_something_to_fold
+from normlab.hf.stock_classes import UNSTRETCHED_KEY, StockClass, has_something_to_fold
 from normlab.model.norms import make_norm
 from normlab.util.devices import DTYPES
+from normlab.util.errors import InputError
 from normlab.util.files import Json, write_json
 
 
@@ -34,14 +43,20 @@ class ExportOptions:
     own_code: bool = False
 
 
-def export(source: Pretrained, out: Path, options: ExportOptions) -> str:
+def export(source: Pretrained, out: Path, options: ExportOptions, overwrite: bool = True) -> str:
     """Returns what was done, and why."""
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # the check raises what matters
     check_destination(out)
     try:
         with draft_in(out) as draft:
-            outcome = _write(source, draft, options)
+            if not overwrite:  # another export may have ended meanwhile
+                refuse_other_models(out, source.metadata)
+                if holds_an_export(out):
+                    raise InputError(f"Another export has just been written to {out}. Choose another --out.")
+            outcome = _write(source.at_its_longest_context(), draft, options)
+            if GGUF_FILE in files_of_other_models(out, source.metadata):
+                (out / GGUF_FILE).unlink()
             publish(draft, out)
     except SafetensorError as error:
         if "os error" not in str(error):
@@ -65,6 +80,8 @@ def _write(source: Pretrained, folder: Path, options: ExportOptions) -> str:
             "model_type": stock.model_type,
             **stock.settings(held.config),
         }
+        if source.model_type and (not source.metadata or source.context == source.earlier_context):
+            settings.pop(UNSTRETCHED_KEY, None)  # a published model's context stays as its authors wrote it
     else:
         settings = own_code.settings(held.config, reference.takes_a_cache)
         own_code.write(held.config, folder)

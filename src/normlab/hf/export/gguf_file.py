@@ -1,7 +1,9 @@
 """A model as one GGUF file, where llama.cpp has an architecture that computes it."""
 
+import errno
 import re
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,9 +14,11 @@ from torch import Tensor
 
 from normlab import __version__
 from normlab.configs.model_schema import ModelConfig
+from normlab.hf.export import publishing
 from normlab.hf.export.gguf_tokenizer import vocabulary_of
-from normlab.hf.export.publishing import draft_in
+from normlab.hf.export.publishing import GGUF_FILE
 from normlab.hf.export.weights import cast_checked, choose_class, fold, plain_config
+from normlab.hf.hub_models import EXPORT_FILE
 from normlab.hf.loading import build_model
 from normlab.hf.pretrained import Pretrained
 from normlab.model.attention import rope_frequencies
@@ -23,8 +27,8 @@ from normlab.util.devices import DTYPES
 from normlab.util.errors import InputError
 from normlab.util.files import Settings, sync
 
-GGUF_FILE = "model.gguf"
-VERSION_KEY = "normlab.version"
+Tensors = dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]]
+
 _TYPES = {
     "fp32": (gguf.GGMLQuantizationType.F32, gguf.LlamaFileType.ALL_F32),
     "fp16": (gguf.GGMLQuantizationType.F16, gguf.LlamaFileType.MOSTLY_F16),
@@ -84,48 +88,50 @@ ARCHITECTURES = {
 }
 
 
-def check_gguf_destination(out: Path, overwrite: bool) -> None:
-    path = out / GGUF_FILE
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        is_ours = VERSION_KEY.encode() in file.read(256)
-    if not is_ours:
-        raise InputError(f"{path} exists, and normlab did not write it. Move it, or choose another --out.")
-    if not overwrite:
-        raise InputError(f"{path} exists. Choose another --out, or add --overwrite.")
-
-
-def export_gguf(source: Pretrained, out: Path, dtype: str = "fp32") -> str:
+def export_gguf(source: Pretrained, out: Path, dtype: str = "fp32", overwrite: bool = True) -> str:
     """Returns the name of the architecture."""
+    source = source.at_its_longest_context()
     architecture, forced = _choose_architecture(source.config)
     vocabulary = vocabulary_of(source)
     build_model(source)  # it refuses a source that is not what it claims
     held = fold(source, forced)
     tensors = _tensors(held, architecture)
-    matrix_type, file_type = _TYPES[dtype]
 
-    with draft_in(out) as draft:
+    with publishing.draft_in(out) as draft:
+        publishing.check_gguf_destination(out, overwrite)  # another export may have ended meanwhile
+        if not overwrite:
+            publishing.refuse_other_models(out, source.metadata)
         writer = gguf.GGUFWriter(draft / GGUF_FILE, architecture.name)
-        writer.add_string(VERSION_KEY, __version__)
-        writer.add_file_type(file_type)
+        writer.add_string(publishing.VERSION_KEY, __version__)
+        writer.add_string(publishing.MODEL_KEY, publishing.model_id(source.metadata))
         _add_settings(writer, held.config, architecture)
         vocabulary.add_to(writer)
-        # The header lists every tensor, so that only one is in memory at a time.
-        for name, (shape, _) in tensors.items():
-            kind = matrix_type if len(shape) == 2 else gguf.GGMLQuantizationType.F32
-            size = torch.Size(shape).numel() * gguf.GGML_QUANT_SIZES[kind][1]
-            writer.add_tensor_info(name, shape, torch.empty(0).numpy().dtype, size, kind)
+        _write(writer, tensors, dtype)
+        sync(draft / GGUF_FILE)
+        if EXPORT_FILE in publishing.files_of_other_models(out, source.metadata):
+            publishing.remove_export(out)
+        (draft / GGUF_FILE).replace(out / GGUF_FILE)
+    return architecture.name
+
+
+def _write(writer: gguf.GGUFWriter, tensors: Tensors, dtype: str) -> None:
+    """The header lists every tensor, so that only one is in memory at a time."""
+    matrix_type, file_type = _TYPES[dtype]
+    writer.add_file_type(file_type)
+    for name, (shape, _) in tensors.items():
+        kind = matrix_type if len(shape) == 2 else gguf.GGMLQuantizationType.F32
+        size = torch.Size(shape).numel() * gguf.GGML_QUANT_SIZES[kind][1]
+        writer.add_tensor_info(name, shape, torch.empty(0).numpy().dtype, size, kind)
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, (shape, make) in tensors.items():
             tensor = cast_checked(make(), DTYPES[dtype] if len(shape) == 2 else torch.float32, name)
-            writer.write_tensor_data(tensor.contiguous().view(torch.uint8).numpy())
-        writer.close()
-        sync(draft / GGUF_FILE)
-        (draft / GGUF_FILE).replace(out / GGUF_FILE)
-    return architecture.name
+            try:
+                writer.write_tensor_data(tensor.contiguous().view(torch.uint8).numpy())
+            except OSError as error:  # numpy's has no number
+                raise OSError(error.errno or errno.ENOSPC, f"writing the weights failed ({error})") from None
 
 
 def _choose_architecture(config: ModelConfig) -> tuple[Architecture, Settings]:
@@ -189,7 +195,7 @@ def _add_settings(writer: gguf.GGUFWriter, config: ModelConfig, architecture: Ar
         writer.add_sliding_window(config.seq_len)
 
 
-def _tensors(source: Pretrained, architecture: Architecture) -> dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]]:
+def _tensors(source: Pretrained, architecture: Architecture) -> Tensors:
     """By llama.cpp's names: each one's shape, and what makes it."""
     config = source.config
     shapes = {name: each.shape for name, each in describe_parameters(config, source.vocab_size).items()}
@@ -212,7 +218,7 @@ def _tensors(source: Pretrained, architecture: Architecture) -> dict[str, tuple[
     def join(names: list[str]) -> Tensor:
         return torch.cat(list(map(read, names)))
 
-    tensors: dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]] = {}
+    tensors: Tensors = {}
     for theirs, names in parts.items():
         rows = sum(shapes[name][0] for name in names)
         tensors[theirs] = (rows, *shapes[names[0]][1:]), partial(join, names)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,9 +24,11 @@ _LLAMA3_SPLIT = (
 _SPLITTERS = {
     ("GPT-2's pattern",): "gpt-2",
     ("single digits", "GPT-2's pattern"): "smollm",
-    (_LLAMA3_SPLIT, "bytes"): "llama-bpe",
+    (_LLAMA3_SPLIT, "bytes"): "smaug-bpe",
     (_LLAMA3_SPLIT.replace("{1,3}", ""), "bytes"): "qwen2",
 }
+_IGNORING_MERGES = {"smaug-bpe": "llama-bpe"}  # splits alike, and takes a word that is a piece as it is
+MAX_END_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Vocabulary:
     splitter: str = "default"
     adds_space: bool = False
     start_id: int | None = None
-    end_id: int = 0
+    end_ids: Sequence[int] = (0,)  # the tokenizer's own first
     chat_template: Any = None
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
@@ -52,8 +55,12 @@ class Vocabulary:
         else:
             writer.add_token_scores(self.scores)
         writer.add_add_space_prefix(self.adds_space)
-        writer.add_eos_token_id(self.end_id)
-        writer.add_bos_token_id(self.end_id if self.start_id is None else self.start_id)  # it begins an empty prompt
+        ends = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        for add, token in zip(ends, self.end_ids, strict=False):
+            add(token)
+        writer.add_bos_token_id(
+            self.end_ids[0] if self.start_id is None else self.start_id
+        )  # it begins an empty prompt
         writer.add_add_bos_token(self.start_id is not None)
         writer.add_add_eos_token(False)
         if self.chat_template:
@@ -71,13 +78,19 @@ def vocabulary_of(source: Pretrained) -> Vocabulary:
     padding = [END_PIECE if row == tokenizer.end_id else f"[PAD{row}]" for row in range(len(found.pieces), rows)]
     types = [*found.types, *[TokenType.UNUSED] * len(padding)][:rows]
     types[tokenizer.end_id] = TokenType.CONTROL
+    end_ids = list(dict.fromkeys([tokenizer.end_id, *(token for token in source.end_ids if token < rows)]))
+    if len(end_ids) > MAX_END_TOKENS:
+        raise InputError(
+            f"llama.cpp stops at up to {MAX_END_TOKENS} end tokens, and this model has {len(end_ids)}. "
+            "Export it without --format gguf."
+        )
     return replace(
         found,
         pieces=[*found.pieces, *padding][:rows],
         types=list(map(int, types)),
         scores=[*found.scores, *[_NEVER] * len(padding)][:rows],
         start_id=source.start_id,
-        end_id=tokenizer.end_id,
+        end_ids=end_ids,
         chat_template=tokenizer.conventions and tokenizer.conventions.tokenizer_config.get("chat_template"),
     )
 
@@ -114,6 +127,8 @@ def _of_json(tokenizer: Any) -> Vocabulary:
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         raise _refusal(f"it has no {model['type']} of this kind")
     added = {token["id"]: token for token in definition["added_tokens"]}
+    if odd := [each["content"] for each in added.values() if each["lstrip"] or each["rstrip"] or each["single_word"]]:
+        raise _refusal(f"it finds {odd[0]} without regard to the spaces around it")
     pieces = [tokenizer.backend.id_to_token(token) or f"[PAD{token}]" for token in range(tokenizer.vocab_size)]
 
     def type_of(token: int) -> int:
@@ -126,17 +141,21 @@ def _of_json(tokenizer: Any) -> Vocabulary:
     splits = _steps(definition["pre_tokenizer"], "pretokenizers")
     if not model["byte_fallback"]:
         splitter = _SPLITTERS.get(tuple(map(_split_name, splits)))
+        if model["ignore_merges"]:
+            splitter = _IGNORING_MERGES.get(splitter or "")
         if not splitter or any(step["type"] != "NFC" for step in normalizers):
             raise _refusal("it does not normalise or split a text in this way")
         return Vocabulary(pieces, types, merges=list(map(" ".join, model["merges"])), splitter=splitter)
 
     # A sentencepiece model that was converted. A piece scores by the first merge that makes it.
     steps = [*normalizers, *splits]
-    if not steps or not all(map(_only_marks_spaces, steps)):
+    if any(step.get("prepend_scheme", "never") != "never" for step in steps):
+        raise _refusal("it adds a space after each special token, and before a text that begins with one")
+    if not steps or model["ignore_merges"] or not all(map(_only_marks_spaces, steps)):
         raise _refusal("it does not normalise or split a text in this way")
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
     scores = [-float(ranks[piece]) if piece in ranks else _NEVER for piece in pieces]
-    adds_space = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+    adds_space = any(step["type"] == "Prepend" for step in steps)
     # It looks for an added token in the text as it is, with real spaces.
     is_added = [kind == TokenType.USER_DEFINED for kind in types]
     pieces = [piece.replace(SPACE_MARK, " ") if added else piece for piece, added in zip(pieces, is_added, strict=True)]

@@ -4,21 +4,30 @@ They are written to a hidden draft inside it. config.json, without which nothing
 back last, so a kill never leaves a mix of two exports that loads.
 """
 
-import glob
+import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 from normlab.data.tokenizer import INFO_FILE
-from normlab.hf.hub_models import CONFIG_FILE, EMBEDDINGS_FILE, EXPORT_FILE, WEIGHTS_FILE, WEIGHTS_INDEX_FILE
+from normlab.hf.hub_models import (
+    CONFIG_FILE,
+    EMBEDDINGS_FILE,
+    EXPORT_FILE,
+    EXPORT_VERSION,
+    WEIGHTS_FILE,
+    WEIGHTS_INDEX_FILE,
+)
 from normlab.util.errors import InputError
-from normlab.util.files import Contents, OutputFolder, sync
+from normlab.util.files import Contents, Json, OutputFolder, read_json, sync
 from normlab.util.locks import sole_writer
 
 DRAFT_FOLDER = ".normlab-draft"
+GGUF_FILE = "model.gguf"
+# The first two keys of a GGUF file of ours.
+VERSION_KEY = "normlab.version"
+MODEL_KEY = "normlab.model"
 CONTENTS = Contents(
     EXPORT_FILE,
     (
@@ -49,6 +58,53 @@ def check_destination(out: Path) -> None:
     output.check()
 
 
+def check_gguf_destination(out: Path, overwrite: bool) -> None:
+    path = out / GGUF_FILE
+    if path.exists() and not _head_of_own_gguf(out):
+        raise InputError(f"{path} exists, and normlab did not write it. Move it, or choose another --out.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Choose another --out, or add --overwrite.")
+
+
+def model_id(metadata: Json) -> str:
+    """The same for every export of the same weights."""
+    weights = metadata.get("checkpoint_sha256"), metadata.get("averaged_steps")
+    return hashlib.sha256(repr(weights).encode()).hexdigest()[:16]
+
+
+def files_of_other_models(out: Path, metadata: Json) -> list[str]:
+    """Ours, in either format. A folder holds one model, since a runtime may pick either."""
+    found = []
+    if (head := _head_of_own_gguf(out)) and model_id(metadata).encode() not in head:
+        found.append(GGUF_FILE)
+    own = OutputFolder(out, CONTENTS).own_files()
+    if EXPORT_FILE in own and holds_an_export(out):
+        earlier = read_json(out / EXPORT_FILE, EXPORT_VERSION)["run"]
+        if model_id(earlier) != model_id(metadata):
+            found.append(EXPORT_FILE)
+    return found
+
+
+def refuse_other_models(out: Path, metadata: Json) -> None:
+    if files_of_other_models(out, metadata):
+        raise InputError(f"{out} holds another export. Choose another --out, or add --overwrite.")
+
+
+def remove_export(out: Path) -> None:
+    """Its Hugging Face files."""
+    for pattern in (*CONTENTS.others, "plugins/*.py", EXPORT_FILE):
+        OutputFolder(out, CONTENTS).remove(pattern)
+
+
+def _head_of_own_gguf(out: Path) -> bytes:
+    """Empty unless normlab wrote it."""
+    if not (out / GGUF_FILE).is_file():
+        return b""
+    with (out / GGUF_FILE).open("rb") as file:
+        head = file.read(256)
+    return head if VERSION_KEY.encode() in head else b""
+
+
 def holds_an_export(out: Path) -> bool:
     """Not one that a kill cut short."""
     return (out / EXPORT_FILE).is_file() and (out / CONFIG_FILE).is_file()
@@ -63,7 +119,6 @@ def draft_in(out: Path) -> Iterator[Path]:
     try:
         with sole_writer(hidden):
             try:
-                _remove_drafts_beside(out)
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
                 yield draft
@@ -78,7 +133,6 @@ def draft_in(out: Path) -> Iterator[Path]:
 
 def remove_drafts(out: Path) -> None:
     """Those that killed exports left."""
-    _remove_drafts_beside(out)
     if (out / DRAFT_FOLDER).exists():
         with draft_in(out):
             pass
@@ -101,12 +155,3 @@ def publish(draft: Path, out: Path) -> None:
     sync(out)
     (draft / CONFIG_FILE).replace(out / CONFIG_FILE)
     sync(out)
-
-
-def _remove_drafts_beside(out: Path) -> None:
-    """normlab 0.1.0 keeps its draft there, under the id of its process."""
-    out = out.resolve()
-    for path in out.parent.glob(f".{glob.escape(out.name)}.unfinished-*"):
-        process = path.name.rpartition("-")[2]
-        if process.isdecimal() and not psutil.pid_exists(int(process)):
-            shutil.rmtree(path, ignore_errors=True)

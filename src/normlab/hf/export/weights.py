@@ -45,9 +45,16 @@ def choose_class(
     rivals = (stock for stock in STOCK_CLASSES if plain.placement in stock.needs["placement"])
     nearest = min(rivals, key=lambda stock: len(stock.unmet(plain, in_any_runtime)))
     if unmet := nearest.unmet(plain, in_any_runtime):
-        settings = ", ".join(f"model.{key}={getattr(plain, key)}" for key in unmet)
+        settings = ", ".join(_as_the_user_set_it(key, config, plain) for key in unmet)
         return None, f"the nearest stock class, {nearest.architecture}, cannot have {settings}"
     return nearest, f"it expresses {config.placement} with {config.norm} exactly"
+
+
+def _as_the_user_set_it(key: str, config: ModelConfig, plain: ModelConfig) -> str:
+    if key == "tie_embeddings" and config.tie_embeddings:
+        cause = "a norm on the embeddings (model.embed_norm)" if config.has_embed_norm else "a scale of its own"
+        return f"{cause}, which is folded into the embeddings and so unties them from the head"
+    return f"model.{key}={getattr(plain, key)}"
 
 
 def plain_config(config: ModelConfig) -> ModelConfig | None:
