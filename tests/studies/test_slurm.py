@@ -3,12 +3,14 @@
 import json
 import os
 import re
+from unittest import mock
 
 import pytest
 
 from normlab.cli import main
 from normlab.runs.folder import RunFolder
 from normlab.studies import slurm
+from normlab.training.launch import Launch
 from tests.support import ROOT, shell
 
 
@@ -112,3 +114,13 @@ def test_a_script_asks_for_what_the_cluster_has(tiny, tmp_path, monkeypatch, lis
     asked = dict(re.findall(r"#SBATCH --([\w-]+)=(.*)", (tmp_path / "out/sweep.sbatch").read_text()))
     assert {key: asked.get(key) for key in expected} == expected
     assert int(asked["nodes"]) * int(asked["ntasks-per-node"]) == ranks and int(asked["time"]) > 5
+
+
+def test_the_ranks_meet_at_the_first_nodes_address(tmp_path):
+    answers = 'if [ "$2" = hostnames ]; then echo n1 n2; else echo "NodeName=$3 NodeAddr=addr-of-$3 Port=1"; fi'
+    (tmp_path / "scontrol").write_text(f"#!/bin/bash\n{answers}\n")
+    (tmp_path / "scontrol").chmod(0o755)
+    env = {"PATH": str(tmp_path), "SLURM_STEP_NODELIST": "n[1-2]", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
+    with mock.patch.dict(os.environ, env, clear=True):
+        Launch(3, 4, 1).export()
+        assert os.environ["MASTER_ADDR"] == "addr-of-n1"

@@ -171,13 +171,18 @@ class Launch:
         env.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
         if self.world_size > 1 and "SLURM_STEP_NODELIST" in env:
             if "MASTER_ADDR" not in env:
-                hosts = subprocess.check_output(
-                    ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True
-                )
-                env["MASTER_ADDR"] = hosts.split()[0]
+                env["MASTER_ADDR"] = _address_of_first_node(env["SLURM_STEP_NODELIST"])
             # A port per job step, below the range that the kernel hands out.
             job_step = int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])
             env.setdefault("MASTER_PORT", str(20000 + job_step % 9000))
+
+
+def _address_of_first_node(nodes: str) -> str:
+    """Slurm's name for a node need not be one that resolves."""
+    name = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
+    described = subprocess.run(["scontrol", "show", "node", name], capture_output=True, text=True, check=False).stdout
+    address = re.search(r"\bNodeAddr=(\S+)", described)
+    return address[1] if address else name
 
 
 class StopRequest:
