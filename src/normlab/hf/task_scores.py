@@ -16,6 +16,7 @@ from normlab.model.decoder import Decoder
 from normlab.util.console import progress_bar
 
 BATCH_TOKENS = 8192
+SHORTEST_SHARE = 0.85  # of a batch's longest request, so that little of it is padding
 LOGITS_AT_ONCE = 1 << 25
 
 # From rows of tokens, and which of their targets are scored, to `answer_scores`.
@@ -76,7 +77,10 @@ def _batches(requests: list[Request]) -> list[slice]:
     """The requests are sorted, longest first."""
     batches = [slice(0, 0)]
     while (start := batches[-1].stop) < len(requests):
-        batches.append(slice(start, start + max(BATCH_TOKENS // len(requests[start].ids), 1)))
+        longest = len(requests[start].ids)
+        fitting = requests[start : start + max(BATCH_TOKENS // longest, 1)]
+        alike = sum(len(each.ids) >= SHORTEST_SHARE * longest for each in fitting)
+        batches.append(slice(start, start + alike))
     return batches[1:]
 
 
