@@ -11,6 +11,7 @@ import pytest
 from normlab.cli import COMMANDS, main
 from normlab.util.files import LIST_FILE
 from tests.support import ROOT, start_ranks, wait_for
+from tests.training.faults import hurry_the_doctor
 
 MINE = json.dumps({"written by": "the user"})
 OTHER_NAMES = [
@@ -50,6 +51,7 @@ CASES = {
     "advise": Case("advise --config=run.yaml model.n_layer=4 model.d_model=32 --budget=1s"),
     "probe": Case(PROBE, late_clash=(f"{PROBE} --depths=2", "grad_norm-2-blocks.svg")),
     "coordcheck": Case("coordcheck --config=run.yaml --depths=1,2 --steps=1"),
+    "doctor": Case("doctor --config=run.yaml"),
     "reproduce": Case("reproduce stack_profile", late_clash=("reproduce post_sum", "post_sum.svg")),
 }
 
@@ -62,6 +64,8 @@ def inputs(tmp_path, monkeypatch):
 
 def run(command, out):
     words = command.split()
+    if words[0] == "doctor":
+        return wait_for(start_ranks([*words, f"--out={out}"], 1, hurry_the_doctor))[0]
     if words[0] != "train":
         return main([*words, f"--out={out}"])
     (status,) = wait_for(start_ranks([*words, f"out_dir={out}"], 1))

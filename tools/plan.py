@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="what a GPU can send; default: 200 within a node, else 50",
     )
     parser.add_argument(
-        "--measured", type=Path, metavar="DIR", help="take the ranks and their speed from `doctor --config --out DIR`"
+        "--measured", type=Path, metavar="DIR", help="take the ranks and their speed from this folder of `doctor`"
     )
     parser.add_deepspeed_config()
     parser.add_json()

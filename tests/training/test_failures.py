@@ -64,7 +64,7 @@ def test_fp16_halves_its_scale_until_the_gradient_fits(runs, stage):
 
 
 def grow_the_scale_soon():
-    optim.GROWTH_STEPS = 3
+    optim.LOSS_SCALE_WINDOW = 3
 
 
 def test_fp16_doubles_its_scale_after_a_stretch_of_good_steps(runs):

@@ -20,6 +20,7 @@ UNIGRAM_SHARE = 0.1  # of the unigram loss: the same, where the bigram loss is u
 EARLY_SHARE = 0.05  # of the unigram loss: enough for a run that is short, or has not levelled off
 STILL_FALLING = 0.01  # of the unigram loss, from the third quarter of a run to the last
 PLATEAU_BAND = 0.15  # of the bigram table's gain: a loss this near the unigram loss sits on it
+PLATEAU_FLATNESS = 0.05  # of that gain: how little it moves there. A slow starter only passes through
 PLATEAU_SHARE = 0.4  # of a run's steps: what a collapse must have cost it
 UNTRAINED_LOSS = 4.0  # about that of a uniform guess among 55 tokens; no vocabulary of text is much smaller
 MIN_POINTS = 10
@@ -201,8 +202,12 @@ def _steps_lost_to_a_collapse(curve: Curve, unigram_loss: float, losses: np.ndar
     """Those on the unigram loss after the warmup, if they are much of a run that ends above the bigram table."""
     if curve.bigram_loss is None or not curve.bigram_loss < min(final_loss, unigram_loss):
         return 0
-    is_on_it = np.abs(levels(losses) - unigram_loss) < PLATEAU_BAND * (unigram_loss - curve.bigram_loss)
-    share = np.mean(is_on_it & (curve.steps[np.isfinite(curve.losses)] > curve.warmup_steps))
+    gain = unigram_loss - curve.bigram_loss
+    after_warmup = levels(losses)[curve.steps[np.isfinite(curve.losses)] > curve.warmup_steps]
+    near = after_warmup[np.abs(after_warmup - unigram_loss) < PLATEAU_BAND * gain]
+    if not len(near):
+        return 0
+    share = np.count_nonzero(np.abs(near - np.median(near)) < PLATEAU_FLATNESS * gain) / len(losses)
     steps = round(share * (curve.last_step - int(curve.steps[0]) + 1))
     return steps if share >= PLATEAU_SHARE and steps >= MIN_STALL_STEPS else 0
 
