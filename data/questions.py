@@ -187,6 +187,12 @@ def _of_mmlu(row: _Row) -> Question:
     return row.question("\n".join(lines), letters, row.gold("answer", letters if is_letter else range(len(options))))
 
 
+def _of_lettered_columns(row: _Row) -> Question:
+    """MMLU as a table with a header."""
+    choices = [row.text(letter) for letter in LETTERS.lower() if letter in row.fields]
+    return _of_mmlu(_Row(row.place, row.fields | {"choices": choices}))
+
+
 def _of_winogrande(row: _Row) -> Question:
     before, blank, after = row.text("sentence").partition("_")
     if not blank:
@@ -212,6 +218,7 @@ _FORMS: dict[tuple[str, ...], Callable[[_Row], Question]] = {
     ("ctx_a", "endings"): _of_hellaswag,
     ("goal", "sol1"): _of_piqa,
     ("question", "choices", "answer"): _of_mmlu,
+    ("question", "a", "b", "answer"): _of_lettered_columns,
     ("sentence", "option1"): _of_winogrande,
     ("passage", "question"): _of_boolq,
 }

@@ -256,3 +256,10 @@ def test_a_sweep_scores_an_edited_or_added_task_again_without_training(tiny, tmp
     assert (run / "metrics.jsonl").read_bytes() == metrics and [each["questions"] for each in scores.values()] == [5, 6]
     assert_same_score(scores["a"], evaluated(capsys, run, task)["a"])
     assert main([*sweep, f"train.tasks.b={added}"]) == 0 and "1 done, 0 to go" in capsys.readouterr().err
+
+
+def test_mmlu_as_a_table_with_a_title_and_a_header(tmp_path):
+    (tmp_path / "quiz.csv").write_text("My quiz\nQuestion;A;B;C;D;Answer\nWhich purrs?;dog;cat;cow;hen;b\n")
+    (question,) = read_questions(tmp_path / "quiz.csv")
+    assert question.gold == 1
+    assert question.choices[1] == ("Which purrs?\nA. dog\nB. cat\nC. cow\nD. hen\nAnswer:", " B")
