@@ -244,3 +244,8 @@ def test_a_small_budget_shortens_the_proxies_until_it_buys_two():
     design = design_for(load_config("gpt_1b", THREE_B.split()), None, cluster, budget.seconds)
     first, second, *_ = design.plan(cluster, budget.seconds)
     assert first.arms == second.arms == 8 and second.size.tokens < 5 * second.size.params
+
+
+def test_jobs_that_would_repeat_their_data_say_how_often(tmp_path, corpus, capsys):
+    advise(tmp_path, "--budget=1gpuh", "--slurm", "--placements=pre", f"data.source={corpus}", "train.steps=20000")
+    assert "repeat their data. Epochs: " in capsys.readouterr().err
