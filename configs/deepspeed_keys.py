@@ -118,7 +118,7 @@ _KNOWN_KEYS = {*PASSED_ON_KEYS, *COMPARED_KEYS, *REFUSED_KEYS}
 
 
 def keys_in_force(section: Settings, idle_sections: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """By dotted key, without those that DeepSpeed would pass over too: nulls, and all of a section that is off."""
+    """A DeepSpeed config's dotted keys and values, without nulls and sections that are off, as DeepSpeed reads it."""
     for key, value in section.items():
         if not isinstance(value, dict):
             if value is not None:

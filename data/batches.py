@@ -67,7 +67,7 @@ class Batches:
 
 
 def started(rows: np.ndarray, start_id: int | None) -> np.ndarray:
-    """For a model that expects a start token, it replaces each row's first, which is never a target."""
+    """The rows, with the model's start token, if it has one, in place of each first token, which is never a target."""
     if start_id is not None:
         rows[:, 0] = start_id
     return rows

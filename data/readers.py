@@ -124,7 +124,7 @@ def _parquet_batches(file: SourceFile, choose: Callable[[list[str]], list[str]])
 
 
 def _arrow_batches(file: SourceFile, choose: Callable[[list[str]], list[str]]) -> Iterator[Any]:
-    """By pyarrow alone: `datasets` would report each local file to its download counter."""
+    """An Arrow file's rows, read by pyarrow: `datasets` would report each local file to its download counter."""
     from pyarrow import ipc
 
     with file.open_stored() as stored:

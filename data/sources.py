@@ -32,7 +32,7 @@ def find_files(sources: Sequence[str], config: DataConfig, reading_version: int 
 
 
 def is_split_by_names(source: str, config: DataConfig) -> bool:
-    """Not so a dataset of which a split is read, or Python's library, whose `test` files are code like any other."""
+    """Whether a source's file names say what is held out. They do not in a dataset's split, or in Python's library."""
     if source == "builtin" or source.startswith(HUB_PREFIX):
         return False
     folder = Path(source).expanduser()

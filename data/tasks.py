@@ -110,7 +110,7 @@ def _hashed(path: Path, stamps: tuple) -> str:
 
 
 def open_task(name: str, path: str, tokenizer: Tokenizer, start_id: int | None, seq_len: int) -> Task:
-    """As under lm-eval, a text follows `start_id` if the model has one, and else nothing.
+    """A task's questions as tokens. As under lm-eval, only the model's `start_id`, if any, comes before a text.
 
     An answer without a question needs some token before it: the model's own first token, or else the end token.
     """

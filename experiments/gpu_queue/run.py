@@ -44,7 +44,7 @@ class Queue:
         self.gpu = _gpu_name()
 
     def due(self, items: Sequence[Item]) -> list[Item]:
-        """One that failed comes last, so that it cannot take the minutes of every call."""
+        """The items that are due. One that failed comes last, so that it cannot take every call's minutes."""
         records = [(item, self.results.record(item)) for item in items]
         failed = [item for item, record in records if record and not record.passed]
         return [item for item, record in records if not record] + failed

@@ -199,7 +199,7 @@ def _is_too_short_to_stall(curve: Curve, losses: np.ndarray) -> bool:
 
 
 def _steps_lost_to_a_collapse(curve: Curve, unigram_loss: float, losses: np.ndarray, final_loss: float) -> int:
-    """Those on the unigram loss after the warmup, if they are much of a run that ends above the bigram table."""
+    """The steps on the unigram loss after the warmup, if they are much of a run that ends above the bigram loss."""
     if curve.bigram_loss is None or not curve.bigram_loss < min(final_loss, unigram_loss):
         return 0
     gain = unigram_loss - curve.bigram_loss

@@ -62,13 +62,13 @@ def trained_parts(model: Pretrained, named: DataConfig) -> list[Prepared]:
 def open_chunks(
     config: DataConfig, tokenizer: Tokenizer, trained: Sequence[Prepared] = (), all_text: bool = False
 ) -> Iterator[Chunk]:
-    """Sources from which the `trained` tokens were made give their held-out part, unless `all_text`.
+    """The tokens to score. A source of the `trained` tokens gives its held-out part. `all_text` ignores splits.
 
     The first chunk is read at once, so that a wrong source is refused before the model is loaded.
     """
     files = {name: [] if is_prepared(name) else held_out_files(name, config, all_text) for name in config.sources}
     held_out = []
-    for part in () if all_text else trained:
+    for part in trained:
         if own := _files_behind(part, files):
             log.info(f"The model trained on {next(iter(own))}, so its held-out part is scored. --all-text scores all.")
             held_out.append(_of_streams([part.val], tokenizer))
@@ -84,7 +84,7 @@ class PartOfCorpus(InputError):
 
 
 def _files_behind(part: Prepared, files: Mapping[str, list[SourceFile]]) -> dict[SourceFile, str]:
-    """Those from which the part's training tokens were made, under any name, with their fingerprints."""
+    """The files from which the part's training tokens were made, under any name, with their fingerprints."""
     trained = set(part.meta.get("train_files", ()))
     fingerprints = {file: file.fingerprint() for each in files.values() for file in each} if trained else {}
     own = {file: fingerprint for file, fingerprint in fingerprints.items() if fingerprint in trained}

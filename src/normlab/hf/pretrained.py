@@ -23,7 +23,7 @@ from normlab.hf.lineage import lineage_of, run_of
 from normlab.runs.checkpoint import Checkpoint, find_checkpoint
 from normlab.runs.folder import RunFolder
 from normlab.runs.migrate import refuse_if_scrambled
-from normlab.runs.records import has_earlier_verdict
+from normlab.runs.records import Summary, has_earlier_verdict
 from normlab.runs.study_folder import REPORT_FILE, REPORT_VERSION
 from normlab.util.console import counted
 from normlab.util.errors import InputError
@@ -57,7 +57,7 @@ class Pretrained:
 
     @property
     def context(self) -> Json:
-        """Its longest context, with its RoPE settings. Training on shorter texts takes none of that away."""
+        """The model's longest context and RoPE settings. Training on shorter texts takes none of that away."""
         own = self.config.model_dump(mode="json", include={"seq_len", *ROPE_KEYS})
         earlier = self.earlier_context or own
         is_kept = self.config.position == "rope" and all(earlier.get(key) == own[key] for key in ROPE_KEYS)
@@ -155,6 +155,9 @@ def _of_hub_folder(hub: HubFolder, name: str) -> Pretrained:
 def _of_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Pretrained:
     checkpoint.hold_weights()
     config = folder.config()
+    summary = folder.summary()
+    if has_earlier_verdict(summary):
+        summary = rejudged(folder, config=config)
     tokenizer = load_tokenizer(folder.tokenizer_path)
     conventions = tokenizer.conventions or Conventions()
     if isinstance(tokenizer, JsonTokenizer):  # always the user's own, so its special tokens are tokens in a prompt
@@ -165,16 +168,16 @@ def _of_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Pretrained:
         tokenizer=tokenizer,
         tokenizer_path=folder.tokenizer_path,
         tensor=partial(_stored_tensor, checkpoint),
-        metadata=_metadata(folder, config, checkpoint),
+        metadata=_metadata(folder, config, summary, checkpoint),
         start_id=conventions.start_id,
         end_ids=conventions.end_ids,
         name=str(checkpoint.path),
         checkpoint_index=checkpoint.index,
         unused=lambda names: list(set(checkpoint.weight_names) - set(names)),
         plugins_path=folder.path / plugins.FOLDER,
-        model_type=folder.summary().model_type,
+        model_type=summary.model_type,
         data=config.data,
-        earlier_context=folder.summary().earlier_context,
+        earlier_context=summary.earlier_context,
     )
 
 
@@ -208,7 +211,7 @@ def averaged(source: Pretrained, count: int) -> Pretrained:
 
 
 def _latest_steps(steps: list[int], config: RunConfig) -> list[int]:
-    """Without those that were kept from much earlier, whose weights would only spoil a mean."""
+    """The steps of the latest checkpoints in a row. One that was kept from much earlier would spoil a mean."""
     gaps = [after - before for before, after in itertools.pairwise(steps)]
     recent = gaps[-max(config.checkpoint.keep - 1, 1) :]
     usual = max([config.checkpoint.every or 0, *recent])
@@ -223,9 +226,8 @@ def _stored_tensor(checkpoint: Checkpoint, name: str) -> "Tensor":
         raise InputError(f"{checkpoint.path} has no {name}. Use the config and the model code that made it.") from None
 
 
-def _metadata(folder: RunFolder, config: RunConfig, checkpoint: Checkpoint) -> Json:
+def _metadata(folder: RunFolder, config: RunConfig, summary: Summary, checkpoint: Checkpoint) -> Json:
     """They are published with an export, so a source is named without its path."""
-    summary = rejudged(folder, config=config) if has_earlier_verdict(folder.summary()) else folder.summary()
     train = config.train
     row: Json = next((row for row in folder.metrics() if row["step"] == checkpoint.step), {})
     return {

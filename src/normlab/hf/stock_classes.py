@@ -113,8 +113,9 @@ def _rotary(config: ModelConfig) -> Settings:
 def _unstretched_context(config: ModelConfig) -> Settings:
     """vLLM serves the least of the lengths in a config, times a linear factor. transformers reads only its own."""
     scaling = config.rope_scaling
-    is_linear = scaling and scaling.rope_type == "linear"
-    return {UNSTRETCHED_KEY: math.ceil(config.seq_len / scaling.factor)} if scaling and is_linear else {}
+    if not scaling or scaling.rope_type != "linear":
+        return {}
+    return {UNSTRETCHED_KEY: math.ceil(config.seq_len / scaling.factor)}
 
 
 def _llama(config: ModelConfig) -> Settings:

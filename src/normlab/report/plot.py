@@ -88,11 +88,10 @@ def _check_destination(out: Path, numbers: Path) -> None:
     """A figure is known as ours by its metadata, and a table by its header."""
     if out.suffix.lower() not in SUFFIXES:
         raise InputError(f"--out {out} must end in {', '.join(SUFFIXES)}.")
-    header = ",".join(_COLUMNS).encode()
-    is_ours = {
-        numbers: numbers.is_file() and numbers.read_bytes()[:200].partition(b"\n")[0].strip().endswith(header),
-        out: out.is_file() and CREATOR.encode() in out.read_bytes(),
-    }
+    is_ours = {numbers: False, out: out.is_file() and CREATOR.encode() in out.read_bytes()}
+    if numbers.is_file():
+        with numbers.open("rb") as file:
+            is_ours[numbers] = file.readline(200).strip().endswith(",".join(_COLUMNS).encode())
     if foreign := next((path for path in is_ours if path.exists() and not is_ours[path]), None):
         raise InputError(f"normlab did not write {foreign}, and would overwrite it. Move it, or choose another --out.")
 

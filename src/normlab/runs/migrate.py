@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -25,6 +25,7 @@ from normlab.data.tokenizer import JsonTokenizer, SentencePieceTokenizer, Tokeni
 from normlab.data.tokenizer_files import MADE_KINDS, is_hub_name
 from normlab.runs.folder import RunFolder
 from normlab.runs.records import Summary
+from normlab.util.console import logging_only_from
 from normlab.util.errors import InputError
 from normlab.util.files import Json, cache_folder, read_json
 
@@ -157,7 +158,7 @@ def find_corpus(config: DataConfig, sha256: str, may_prepare: bool = False) -> C
 
 def cached_corpus(config: DataConfig, sha256: str) -> Corpus | None:
     """None unless it has this very hash."""
-    with _quietly():
+    with logging_only_from(logging.ERROR, "normlab.data"):  # its messages are for someone who is about to train
         for find in (_by_hash, _by_config):
             with suppress(InputError, OSError):
                 corpus = find(config, sha256)
@@ -186,18 +187,6 @@ def _by_config(config: DataConfig, sha256: str) -> Corpus | None:
     if sum(file.size for source in sources for file in source.files) <= MAX_PREPARED_BYTES:
         return stored_corpus(config, sha256)
     return None
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """What is said on opening a corpus is meant for someone who is about to train on it."""
-    logger = logging.getLogger("normlab.data")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def stored_bigram_loss(folder: RunFolder, summary: Summary, config: RunConfig | None = None) -> float | None:

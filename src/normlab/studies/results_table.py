@@ -236,7 +236,7 @@ def _append(path: Path, cells: dict[str, str], has_decimal_comma: bool) -> None:
 
 
 def _text_of(path: Path) -> tuple[str, str]:
-    """With its line ends as they are, and its encoding."""
+    """A table's text, with its line ends as they are, and its encoding."""
     try:
         with SourceFile.local(path).open_text(None) as file:
             assert isinstance(file, io.TextIOWrapper)

@@ -46,7 +46,7 @@ def find_partition() -> Partition:
 
 
 def _partition(name: str, resources: str, cores: str, time_limit: str) -> Partition:
-    """As in `batch*|gpu:h100:4(S:0-1)|64|2-00:00:00`, where the star marks the default."""
+    """A line of sinfo, as in `batch*|gpu:h100:4(S:0-1)|64|2-00:00:00`, where the star marks the default."""
     gpus = sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", resources)))
     limit = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", time_limit)
     days, hours, minutes = (int(part or 0) for part in limit.groups()) if limit else (0, 0, MAX_MINUTES)
@@ -55,7 +55,7 @@ def _partition(name: str, resources: str, cores: str, time_limit: str) -> Partit
 
 
 def directives(configs: Sequence[RunConfig], ranks: int, partition: Partition) -> list[str]:
-    """For a job that trains any one of the configs. Every node gets the same number of ranks."""
+    """The #SBATCH lines of a job that trains any one of the configs. Every node gets the same number of ranks."""
     room = partition.gpus_per_node or max(partition.cores_per_node // CORES_PER_RANK, 1)
     per_node = next(count for count in range(min(room, ranks), 0, -1) if ranks % count == 0)
     speed = SLOW_GPU if partition.gpus_per_node else SLOW_CORES

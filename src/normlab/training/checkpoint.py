@@ -389,10 +389,11 @@ def _in_its_parents_place(job: Job, branch: RunSchedule, parent: RunSchedule, da
 def _refuse_repeating_a_cap(job: Job, schedule: RunSchedule, earlier: RunFolder) -> None:
     """A run keeps its tokens, so one that is made longer would read them again while its source has unread text."""
     data = job.config.data
-    summary = earlier.summary()
-    was_within = (summary.epochs or 0) <= 1 and job.config.train.steps > earlier.config().train.steps
+    is_longer = job.config.train.steps > earlier.config().train.steps
+    if data.repeat or not is_longer or (earlier.summary().epochs or 0) > 1:
+        return
     epochs = job.data_order(schedule).epochs()
-    if was_within and not data.repeat and repeats_a_cap(job.corpus, data, epochs):
+    if repeats_a_cap(job.corpus, data, epochs):
         raise InputError(
             f"{job.config.train.steps:,} steps would read the {data.max_tokens:,} tokens that were prepared for "
             f"{earlier.path} {max(epochs):.3g} times. To do so, add data.repeat=true. For unread text, branch with "

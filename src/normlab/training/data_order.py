@@ -28,7 +28,7 @@ class Stretch(NamedTuple):
 
 
 def stretches(place: Place, tokens: Sequence[Tokens], schedule: RunSchedule) -> Iterator[Stretch]:
-    """Those of the steps after the schedule's branch, from the place there."""
+    """The stretches of the steps after the schedule's branch, from the place in the data there."""
     config = schedule.config
     first = schedule.branch.step + 1
     changes = {phase.first_step for phase in config.phases}

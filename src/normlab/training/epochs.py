@@ -31,7 +31,7 @@ class SourceEpochs:
 
 
 def planned_epochs(config: RunConfig) -> list[SourceEpochs]:
-    """Exact where the tokens are at hand. A source whose size is unknown is left out."""
+    """Each source's epochs, exact where its tokens are at hand. A source whose size is unknown is left out."""
     data = config.data
     if not any(name.startswith(HUB_PREFIX) for name in data.sources):
         with suppress(NotCached, InputError):

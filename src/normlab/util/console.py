@@ -10,8 +10,8 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -151,6 +151,18 @@ def progress_bar(description: str, **options: Any) -> Any:
 
     interval = 0.2 if sys.stderr.isatty() else 10  # a job's log gets a line now and then
     return tqdm(desc=description, dynamic_ncols=True, mininterval=interval, **options)
+
+
+@contextmanager
+def logging_only_from(level: int, name: str = "normlab") -> Iterator[None]:
+    """Inside, the logger of that name drops its messages below the level."""
+    logger = logging.getLogger(name)
+    before = logger.level
+    logger.setLevel(max(before, level))
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
 
 
 def run_command(main: Main, argv: Sequence[str] | None = None) -> int:

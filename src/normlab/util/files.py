@@ -58,7 +58,7 @@ def write_together(contents: Mapping[Path, str | bytes]) -> None:
 
 
 def append_whole(path: Path, content: bytes) -> None:
-    """A full disk leaves the file as it was."""
+    """Appends to a file. A full disk leaves it as it was."""
     size = path.stat().st_size
     try:
         with path.open("ab") as file:
@@ -71,7 +71,7 @@ def append_whole(path: Path, content: bytes) -> None:
 
 @contextmanager
 def taking_turns_in(folder: Path) -> Iterator[None]:
-    """For a moment's change to a file that another process may be changing too."""
+    """Locks the folder, for a moment's change to a file that another process may be changing too."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # a disk that cannot lock a folder

@@ -58,9 +58,8 @@ class Vocabulary:
         ends = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
         for add, token in zip(ends, self.end_ids, strict=False):
             add(token)
-        writer.add_bos_token_id(
-            self.end_ids[0] if self.start_id is None else self.start_id
-        )  # it begins an empty prompt
+        # The start token also begins an empty prompt.
+        writer.add_bos_token_id(self.end_ids[0] if self.start_id is None else self.start_id)
         writer.add_add_bos_token(self.start_id is not None)
         writer.add_add_eos_token(False)
         if self.chat_template:

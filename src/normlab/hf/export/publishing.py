@@ -67,13 +67,13 @@ def check_gguf_destination(out: Path, overwrite: bool) -> None:
 
 
 def model_id(metadata: Json) -> str:
-    """The same for every export of the same weights."""
+    """A model's id, which is the same in every export of the same weights."""
     weights = metadata.get("checkpoint_sha256"), metadata.get("averaged_steps")
     return hashlib.sha256(repr(weights).encode()).hexdigest()[:16]
 
 
 def files_of_other_models(out: Path, metadata: Json) -> list[str]:
-    """Ours, in either format. A folder holds one model, since a runtime may pick either."""
+    """The files that mark normlab's exports of other weights in the folder. A runtime may pick either format."""
     found = []
     if (head := _head_of_own_gguf(out)) and model_id(metadata).encode() not in head:
         found.append(GGUF_FILE)
@@ -91,13 +91,13 @@ def refuse_other_models(out: Path, metadata: Json) -> None:
 
 
 def remove_export(out: Path) -> None:
-    """Its Hugging Face files."""
+    """Deletes the Hugging Face files that normlab wrote into the folder."""
     for pattern in (*CONTENTS.others, "plugins/*.py", EXPORT_FILE):
         OutputFolder(out, CONTENTS).remove(pattern)
 
 
 def _head_of_own_gguf(out: Path) -> bytes:
-    """Empty unless normlab wrote it."""
+    """The first bytes of the folder's GGUF file. Empty unless normlab wrote it."""
     if not (out / GGUF_FILE).is_file():
         return b""
     with (out / GGUF_FILE).open("rb") as file:

@@ -29,6 +29,7 @@ from normlab.training.preflight import Job, preflight
 from normlab.training.recorder import run_metadata
 from normlab.training.trainer import Trainer, build_engine, without_full_collections
 from normlab.training.zero import ZeroEngine
+from normlab.util.console import logging_only_from
 from normlab.util.devices import explaining_exhaustion
 from normlab.util.errors import InputError, Interruption
 from normlab.util.files import Settings
@@ -70,7 +71,8 @@ def prepared_corpus(data: DataConfig) -> Corpus | None:
     """The config's tokens, if they are there without preparing or downloading anything."""
     if any(source.startswith(HUB_PREFIX) for source in data.sources) and not hub.has_listings():
         return None
-    with _without_news(), suppress(NotCached, InputError, Interruption):  # the files may not have arrived yet either
+    # The files may not have arrived yet either.
+    with logging_only_from(logging.WARNING), suppress(NotCached, InputError, Interruption):
         return open_corpus(data, may_prepare=False)
     return None
 
@@ -135,7 +137,7 @@ class Trials:
     @contextmanager
     def engine(self, job: Job, setup: Setup) -> Iterator[tuple[ZeroEngine, Start]]:
         """The job's model under ZeRO, from its newest checkpoint or else from its seed."""
-        with _without_news(), owning_folder(job, self.launch):
+        with logging_only_from(logging.WARNING), owning_folder(job, self.launch):  # a trial announces no run
             start = find_start(job, self.group)
             with explaining_exhaustion():
                 engine = build_engine(job, self.group, start, setup)
@@ -147,15 +149,3 @@ class Trials:
 
 def new_trainer(kind: type[AnyTrainer], job: Job, engine: ZeroEngine, start: Start) -> AnyTrainer:
     return kind(job, engine, StopRequest(), run_metadata(job, engine, start.schedule, 0), None, start)
-
-
-@contextmanager
-def _without_news() -> Iterator[None]:
-    """A trial announces no run. Its warnings, such as that of a slow attention kernel, still show."""
-    log = logging.getLogger("normlab")
-    level = log.level
-    log.setLevel(max(level, logging.WARNING))
-    try:
-        yield
-    finally:
-        log.setLevel(level)

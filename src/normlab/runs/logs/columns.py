@@ -163,7 +163,7 @@ class Series:
 
 
 def as_logs(series: Series, source: str, is_table: bool = False) -> list[Log]:
-    """One for each stage of training that counts its steps from the start, such as pretraining and fine-tuning."""
+    """A log for each stage of training that counts its steps from the start, such as pretraining and fine-tuning."""
     steps, values = series.steps, series.values
     setbacks = np.flatnonzero(np.diff(steps) < 0) + 1
     if not len(setbacks) or (is_table and _is_shuffled(steps, len(setbacks))):
@@ -404,7 +404,7 @@ def _series_of_column(table: Columns, column: str, other_losses: list[str]) -> l
 
 
 def _other_runs(table: Columns, column: str, losses: np.ndarray) -> list[str]:
-    """Where a column's name does not say loss, those that hold values like its own."""
+    """The columns with values like this one's, which are other runs if its name does not say loss."""
     if may_be_loss(column, None):
         return []
     found = []
