@@ -27,11 +27,11 @@ class FirstSteps(NamedTuple):
     """What a stress test would have said of a run."""
 
     placement: str
-    qk_norm: str
-    warmup_steps: int
     lr: float
     verdict: str
     cause: str
+    loss: float
+    largest_logit: float  # of any block, at the test's last monitored step
 
 
 class Limits(NamedTuple):
@@ -54,14 +54,14 @@ def judge_sweep(sweep: Path) -> Iterator[FirstSteps]:
         whole = [row for row in curve.rows if row.seed == 0 and row.path]
         starts = [read_run(RunFolder(row.path), row.name, least_length(row.warmup)) for row in whole if row.path]
         for run in judge_first_steps(starts):
-            row = run.row
+            logit = float(run.largest("attention_logit_max")[-1])
             yield FirstSteps(
-                row.placement, row.settings["model.qk_norm"], row.warmup, row.lr, run.verdict, run.reason.code
+                run.row.placement, run.row.lr, run.verdict, run.reason.code, round(run.loss, 4), round(logit, 1)
             )
 
 
 def add_to_table(path: Path, judged: list[FirstSteps]) -> None:
-    rows = {each[:4]: each for each in (*read_first_steps(path), *judged)}
+    rows = {(each.placement, each.lr): each for each in (*read_first_steps(path), *judged)}
     with path.open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([FirstSteps._fields, *sorted(rows.values())])
 
@@ -69,8 +69,8 @@ def add_to_table(path: Path, judged: list[FirstSteps]) -> None:
 def read_first_steps(path: Path) -> list[FirstSteps]:
     lines = list(csv.reader(path.read_text().splitlines()))[1:] if path.is_file() else []
     return [
-        FirstSteps(name, norm, int(warmup), float(lr), verdict, cause)
-        for name, norm, warmup, lr, verdict, cause in lines
+        FirstSteps(placement, float(lr), verdict, cause, float(loss), float(logit))
+        for placement, lr, verdict, cause, loss, logit in lines
     ]
 
 
