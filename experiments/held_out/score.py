@@ -1,19 +1,21 @@
 """Scores the forecasts and the stress test's rule against whole runs. README.md has the method.
 
-python -m experiments.held_out.score --judge SWEEP TABLE.csv    adds the verdicts on a sweep's first steps to a table
-python -m experiments.held_out.score                            prints the scores of this folder's tables
+python -m experiments.held_out.score --judge MODEL SWEEP...    writes the verdicts on the first steps of a model's runs
+python -m experiments.held_out.score                           prints the scores of this folder's tables
 """
 
 import argparse
 import csv
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from normlab.analysis.curves import LrCurve, lr_curves
+from normlab.analysis.rows import RunRow
 from normlab.analysis.stress import judge_first_steps, least_length
 from normlab.analysis.table import read_run, read_runs
 from normlab.runs.folder import RunFolder
@@ -48,26 +50,26 @@ class Limits(NamedTuple):
         return min(failed, default=None)
 
 
-def judge_sweep(sweep: Path) -> Iterator[FirstSteps]:
+def judge_sweeps(sweeps: list[str]) -> Iterator[FirstSteps]:
     """A stored run begins as its stress test would, so each run of seed 0 is read as if it had stopped there."""
-    for curve in lr_curves(read_runs([sweep]).rows)[0]:
-        whole = [row for row in curve.rows if row.seed == 0 and row.path]
-        starts = [read_run(RunFolder(row.path), row.name, least_length(row.warmup)) for row in whole if row.path]
-        for run in judge_first_steps(starts):
+    starts: dict[str, dict[float, RunRow]] = defaultdict(dict)
+    for row in read_runs(sweeps).rows:
+        if row.seed == 0 and row.path:
+            start = read_run(RunFolder(row.path), row.name, least_length(row.warmup))
+            starts[row.placement].setdefault(row.lr, start)
+    for placement, by_lr in sorted(starts.items()):
+        for run in judge_first_steps([by_lr[lr] for lr in sorted(by_lr)]):
             logit = float(run.largest("attention_logit_max")[-1])
-            yield FirstSteps(
-                run.row.placement, run.row.lr, run.verdict, run.reason.code, round(run.loss, 4), round(logit, 1)
-            )
+            yield FirstSteps(placement, run.row.lr, run.verdict, run.reason.code, round(run.loss, 4), round(logit, 1))
 
 
-def add_to_table(path: Path, judged: list[FirstSteps]) -> None:
-    rows = {(each.placement, each.lr): each for each in (*read_first_steps(path), *judged)}
-    with path.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([FirstSteps._fields, *sorted(rows.values())])
+def write_first_steps(model: str, judged: list[FirstSteps]) -> None:
+    with (FOLDER / f"{model}_first_steps.csv").open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([FirstSteps._fields, *judged])
 
 
-def read_first_steps(path: Path) -> list[FirstSteps]:
-    lines = list(csv.reader(path.read_text().splitlines()))[1:] if path.is_file() else []
+def read_first_steps(model: str) -> list[FirstSteps]:
+    lines = list(csv.reader((FOLDER / f"{model}_first_steps.csv").read_text().splitlines()))[1:]
     return [
         FirstSteps(placement, float(lr), verdict, cause, float(loss), float(logit))
         for placement, lr, verdict, cause, loss, logit in lines
@@ -79,7 +81,7 @@ def limits_of(model: str) -> Iterator[Limits]:
     if not table.is_file():
         return
     forecasts = json.loads((FOLDER / f"{model}_forecast.json").read_text())["placements"]
-    first_steps = read_first_steps(FOLDER / f"{model}_first_steps.csv")
+    first_steps = read_first_steps(model)
     for curve in lr_curves(read_runs([table]).rows)[0]:
         placement = curve.example.placement
         verdicts = {each.lr: each.verdict for each in first_steps if each.placement == placement}
@@ -126,11 +128,11 @@ def scores(limits: list[Limits]) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--judge", nargs=2, type=Path, metavar=("SWEEP", "TABLE"))
+    parser.add_argument("--judge", nargs="+", metavar=("MODEL", "SWEEP"))
     args = parser.parse_args()
     if args.judge:
-        sweep, table = args.judge
-        add_to_table(table, list(judge_sweep(sweep)))
+        model, *sweeps = args.judge
+        write_first_steps(model, list(judge_sweeps(sweeps)))
     elif limits := [each for model in MODELS for each in limits_of(model)]:
         print(limits_table(limits).as_text(), *scores(limits), sep="\n")
     else:
