@@ -1,8 +1,8 @@
 """Train the first steps of a planned run, at its own learning rate and then at raised ones, to test its stability.
 
 The real run can continue from the steps at the planned learning rate. The exit status is 0 if those passed, 3 if they
-failed, and 75 if the test is undecided or its jobs have yet to run. So `normlab stress ... && launch` launches only
-after a pass.
+were degraded or failed, and 75 if the test is undecided or its jobs have yet to run. So `normlab stress ... && launch`
+launches only after a pass.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from normlab.util.errors import EXIT_DIVERGED, EXIT_RESUMABLE, InputError
 if TYPE_CHECKING:
     from normlab.config.schema import RunConfig
 
-_EXIT_STATUS = {"passed": 0, "failed": EXIT_DIVERGED, "undecided": EXIT_RESUMABLE}
+_EXIT_STATUS = {"passed": 0, "degraded": EXIT_DIVERGED, "failed": EXIT_DIVERGED, "undecided": EXIT_RESUMABLE}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

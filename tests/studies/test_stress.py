@@ -1,5 +1,6 @@
 """`normlab stress`: its verdicts on made-up losses, its choice of runs, and the command on real runs."""
 
+import itertools
 import json
 import math
 import shlex
@@ -12,7 +13,7 @@ from normlab.analysis.stress import StressResult, judge_first_steps
 from normlab.analysis.table import row_of
 from normlab.cli import main
 from normlab.config.loading import load_config
-from normlab.report.stress import cures
+from normlab.report.stress import cures, margin_text
 from normlab.runs.folder import RunFolder
 from normlab.runs.history import History
 from normlab.runs.records import Summary
@@ -50,7 +51,9 @@ def first_steps(losses, *settings, logit=20.0, is_cut_off=False):
         (lambda: first_steps(falling_to(3.2) + 2 * (abs(STEPS - 150) < 8)), "passed", "learned"),
         (lambda: first_steps(falling_to(3.2) + 1.3 * (STEPS > 150)), "failed", "diverged"),
         (lambda: first_steps(falling_to(3.2) + 1.3 * (STEPS > 290)), "undecided", "in_a_spike"),
-        (lambda: first_steps(falling_to(3.5), logit=3000), "failed", "large_logits"),
+        (lambda: first_steps(falling_to(3.5), logit=3000), "degraded", "large_logits"),
+        (lambda: first_steps(falling_to(3.5), logit=30_000), "failed", "large_logits"),
+        (lambda: first_steps(falling_to(UNIGRAM), logit=3000, is_cut_off=True), "failed", "collapsed"),
         (lambda: first_steps(falling_to(UNIGRAM), is_cut_off=True), "failed", "collapsed"),
         (
             lambda: first_steps(falling_to(UNIGRAM), "schedule.warmup_steps=200", is_cut_off=True),
@@ -75,11 +78,17 @@ def test_qk_norm_is_suggested_for_large_logits_unless_the_model_has_it(qk_norm, 
 
 
 def test_a_failure_names_its_step_and_block_and_the_margin_ends_below_it():
-    losses = {1: 3.2, 2: 3.1, 4: 3.7, 8: 3.3}
+    losses = {1: 3.2, 2: 3.1, 4: 3.65, 8: 3.3, 16: 3.8}
     result = StressResult(
-        {}, judge_first_steps([first_steps(falling_to(loss), f"optim.lr={lr}") for lr, loss in losses.items()])
+        {"optim.lr": 1},
+        judge_first_steps([first_steps(falling_to(loss), f"optim.lr={lr}") for lr, loss in losses.items()]),
     )
-    assert (result.margin, result.first_failing_lr, result.first_failure.reason.code) == (2, 4, "far_behind")
+    assert [run.verdict for run in result.runs] == ["passed", "passed", "degraded", "passed", "failed"]
+    assert (result.margin, result.first_failing_lr, result.first_failure.reason.code) == (2, 16, "far_behind")
+    assert margin_text(None, result) == (
+        "It also passed at 2 times that learning rate, it was degraded at 4 times, "
+        "and it failed at 16 times, which is 16."
+    )
     (run,) = judge_first_steps([first_steps(falling_to(3.5), logit=3000)])
     assert (run.first_sign.step, run.first_sign.layer) == (150, 1)
 
@@ -93,6 +102,15 @@ def test_the_search_finds_the_first_failure_in_few_runs_and_tries_four_times_fir
     places = [place for place, _ in done]
     assert places[:2] == ([0, 2] if first_failing else [0]) and len(places) <= 2 + math.ceil(first_failing / 2)
     assert {max(first_failing - 1, 0), min(first_failing, 8)} <= set(places)
+
+
+@pytest.mark.parametrize(("first_degraded", "first_failing"), list(itertools.combinations(range(1, 9), 2)))
+def test_the_search_finds_the_last_pass_and_climbs_past_degraded_runs_to_a_failure(first_degraded, first_failing):
+    rows = [first_steps(falling_to(3.2), logit=logit) for logit in (20, 3000, 30_000)]
+    done = {}
+    while trials := toward_first_failure(9, [0], done):
+        done |= {(place, seed): rows[(place >= first_degraded) + (place >= first_failing)] for place, seed in trials}
+    assert {first_degraded - 1, first_degraded, first_failing - 1, first_failing} <= {place for place, _ in done}
 
 
 def test_a_dry_run_prices_the_raised_runs_and_writes_nothing(tmp_path, capsys):

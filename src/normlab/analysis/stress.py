@@ -1,16 +1,17 @@
-"""Judges a run by its first steps: it has passed, it has failed, or it is too early to tell.
+"""Judges a run by its first steps: it has passed, it is degraded, it has failed, or it is too early to tell.
 
 A run fails on a definite sign: it diverged, its attention logits grew too large, it collapsed (it stalled at about
-the unigram loss), or it is far behind a run that passed at a lower learning rate, which saw the same batches. It passes
-if it is long enough and has got far enough from the unigram loss toward the bigram loss. A loss that is merely high
-leaves it undecided, since a healthy run can stay at the unigram loss until well after its warmup.
+the unigram loss), or it is far behind a run that passed at a lower learning rate, which saw the same batches. With
+smaller logits or a smaller lag it is degraded: it may finish, but with a poor loss. It passes if it is long enough and
+has got far enough from the unigram loss toward the bigram loss. A loss that is merely high leaves it undecided, since a
+healthy run can stay at the unigram loss until well after its warmup.
 
 A pass says nothing about later steps. docs/methods/stress.md has the rule as a table, and an example.
 """
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,16 +19,28 @@ from normlab.analysis.rows import Caveat, RunRow
 from normlab.data.batches import MAX_COUNTED_TOKENS
 from normlab.diagnostics.signals import Move, moves_of_a_rise, moves_of_a_stall
 from normlab.diagnostics.verdict import BIGRAM_SHARE, judge_curve
+from normlab.runs.records import LARGEST_LOGIT
 from normlab.util.files import Settings
 
-StressVerdict = Literal["passed", "failed", "undecided"]
+StressVerdict = Literal["passed", "degraded", "failed", "undecided"]
+NOT_TO_LAUNCH = ("degraded", "failed")
 
 LEAST_STEPS = 300
 WARMUPS = 2  # a test lasts this many times the warmup
 ENDING_SHARE = 0.1  # the run's loss is the median over this last share of its steps
-FAR_BEHIND = 1.15  # a run fails above this multiple of the loss at a lower learning rate
-LARGEST_LOGIT = 1000.0
 ON_UNIGRAM_LOSS = 0.1  # with less progress toward the bigram loss, a run is still at the unigram loss
+
+
+class Limit(NamedTuple):
+    """A run gets this verdict if it ends above either value."""
+
+    verdict: StressVerdict
+    attention_logit: float
+    loss_ratio: float  # its loss over the lowest of the runs that passed at lower learning rates
+
+
+FAILED = Limit("failed", LARGEST_LOGIT, 1.2)  # a whole run fails at 1.25, but the gap widens after the first steps
+DEGRADED = Limit("degraded", 1000.0, 1.15)
 
 
 @dataclass(frozen=True)
@@ -69,8 +82,8 @@ class StressResult:
 
     @property
     def margin(self) -> float | None:
-        """The highest learning rate that passed, below any that failed, as a multiple of the planned one."""
-        limit = self.first_failing_lr or math.inf
+        """The highest learning rate that passed, below any in trouble, as a multiple of the planned one."""
+        limit = min((run.row.lr for run in self.runs if run.verdict in NOT_TO_LAUNCH), default=math.inf)
         passed = [run.row.lr for run in self.runs if run.verdict == "passed" and run.row.lr < limit]
         return max(passed) / self.runs[0].row.lr if passed else None
 
@@ -102,24 +115,27 @@ def _judge(row: RunRow, reference: StressRun | None) -> StressRun:
     verdict = judge_curve(curve)
     stall = sorted(moves_of_a_stall(history), key=lambda move: move.step)
     is_long_enough = own_steps >= least_length(row.warmup) or row.is_done
+    loss_ratio = loss / reference.loss if reference and is_long_enough else 1.0
 
-    def failed(reason: Caveat, moves: list[Move]) -> StressRun:
-        return StressRun(row, "failed", reason, loss, min(moves, key=lambda move: move.step, default=None))
+    def in_trouble(how: StressVerdict, reason: Caveat, moves: list[Move]) -> StressRun:
+        return StressRun(row, how, reason, loss, min(moves, key=lambda move: move.step, default=None))
 
     if row.outcome == "diverged" or verdict.name == "diverged":
         onset = verdict.rise_step or curve.last_step
         if row.is_done or onset <= curve.last_step - ending:
-            return failed(Caveat("diverged", step=onset), moves_of_a_rise(history, onset, curve.last_step))
+            rise = moves_of_a_rise(history, onset, curve.last_step)
+            return in_trouble("failed", Caveat("diverged", step=onset), rise)
         return StressRun(row, "undecided", Caveat("in_a_spike", step=onset), loss)
-    if large_logit := _large_logit(row):
-        return failed(Caveat("large_logits", logit=large_logit.value, limit=LARGEST_LOGIT), [large_logit, *stall])
     is_cut_off = {"token_collapse", "vanishing_gradient"} <= {move.signal for move in stall}
     if row.has_failed or (is_long_enough and is_cut_off and progress < ON_UNIGRAM_LOSS):
-        return failed(Caveat("collapsed", loss=loss, unigram_loss=row.unigram_loss), stall)
+        return in_trouble("failed", Caveat("collapsed", loss=loss, unigram_loss=row.unigram_loss), stall)
+    for limit in (FAILED, DEGRADED):
+        if large_logit := _large_logit(row, limit.attention_logit):
+            return in_trouble(limit.verdict, Caveat("large_logits", limit=limit.attention_logit), [large_logit, *stall])
+        if loss_ratio > limit.loss_ratio:
+            return in_trouble(limit.verdict, Caveat("far_behind", loss=loss, reference=reference), stall)
     if not is_long_enough:
         return StressRun(row, "undecided", Caveat("too_early", steps=least_length(row.warmup)), loss)
-    if reference and loss > FAR_BEHIND * reference.loss:
-        return failed(Caveat("far_behind", loss=loss, reference=reference), stall)
     # A model that has read as many tokens as the bigram table must beat it.
     has_read_enough = row.config is not None and row.config.tokens_until(curve.last_step) >= MAX_COUNTED_TOKENS
     if progress < (1 if has_read_enough else BIGRAM_SHARE):
@@ -127,10 +143,10 @@ def _judge(row: RunRow, reference: StressRun | None) -> StressRun:
     return StressRun(row, "passed", Caveat("learned", loss=loss, run=row, spikes=len(verdict.spikes)), loss)
 
 
-def _large_logit(row: RunRow) -> Move | None:
-    """The step and block from which the attention logits stayed above their limit. None if they end below it."""
+def _large_logit(row: RunRow, limit: float) -> Move | None:
+    """The step and block from which the attention logits stayed above `limit`. None if they end below it."""
     logits = row.history.layers("attention_logit_max")
-    is_large = np.array([(by_block > LARGEST_LOGIT).any() for by_block in logits], bool)
+    is_large = np.array([(by_block > limit).any() for by_block in logits], bool)
     if not is_large[-1:].any():
         return None
     index = max(np.flatnonzero(~is_large), default=-1) + 1

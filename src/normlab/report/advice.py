@@ -10,6 +10,7 @@ from normlab.analysis.curves import LrCurve
 from normlab.analysis.forecast import lr_scale
 from normlab.analysis.recommend import Recommendation
 from normlab.analysis.rows import LR, WARMUP, RunRow, grouped
+from normlab.analysis.stress import NOT_TO_LAUNCH
 from normlab.config.portable import portable_yaml
 from normlab.report.answer import Answer, embedded, launch_command, render
 from normlab.report.charts import LineChart, baselines_of, is_marked_as_failed, looks_of, lr_line
@@ -40,7 +41,7 @@ LINES_PER_FIGURE = 6
 def write_advice(advice: Advice, arguments: Sequence[str]) -> tuple[str, bool]:
     """Writes launch.yaml (the config to train), advice.html, advice.json and, if there are results, rungs.csv.
 
-    Returns the text to print, and whether the recommended config failed its stress test. `arguments` are the
+    Returns the text to print, and whether the stress test speaks against the recommended config. `arguments` are the
     command-line arguments of `advise`, from which the command to continue with a larger budget is built.
     """
     spending, recommendation = advice.spending, advice.recommendation
@@ -82,7 +83,7 @@ def write_advice(advice: Advice, arguments: Sequence[str]) -> tuple[str, bool]:
     paragraphs = [*answer.lines, *([f"Doubts: {' '.join(doubts)}"] if doubts else []), cost]
     lines = [*([table.as_text(), ""] if table else []), *map(wrapped, paragraphs), f"The page: {out / PAGE_FILE}"]
     lines += [f"{heading}: {command}" for heading, command in answer.commands.items()]
-    return "\n".join(lines), bool(advice.stress_result and advice.stress_result.verdict == "failed")
+    return "\n".join(lines), bool(advice.stress_result and advice.stress_result.verdict in NOT_TO_LAUNCH)
 
 
 def _answer(advice: Advice, arguments: Sequence[str]) -> Answer:
@@ -152,17 +153,17 @@ def _with_its_stress_test(advice: Advice, answer: Answer) -> Answer:
                 f"every forecast are from smaller models. {answer.evidence}"
             )
             answer = replace(answer, rests_on="real_model", evidence=evidence)
-    elif own.verdict == "failed":
+    elif own.verdict in NOT_TO_LAUNCH:
         lower = [f"optim.lr={own.row.lr / 3:.2g}", f"schedule.min_lr={plan.planned.schedule.min_lr / 3:.2g}"]
         commands = {"To test a third of the learning rate": shlex.join([*words, *lower])}
-        headline = (
-            f"Do not launch yet. The small runs chose {label_of(result.settings)}, and that failed on the real model."
-        )
+        outcome = "failed" if own.verdict == "failed" else "was degraded"
+        chosen = label_of(result.settings)
+        headline = f"Do not launch yet. The small runs chose {chosen}, and that {outcome} on the real model."
         answer = replace(
             answer,
             headline=headline,
             rests_on="real_model",
-            evidence="The planned run failed in its first steps.",
+            evidence=f"The planned run {outcome} in its first steps.",
             is_winner=False,
         )
     else:

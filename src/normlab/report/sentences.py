@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from normlab.analysis.rows import Caveat
-from normlab.analysis.stress import FAR_BEHIND
+from normlab.analysis.stress import DEGRADED, FAILED
 from normlab.report.names import name_among, name_of, shape_name, with_warmup
 from normlab.runs.results_file import spelled
 from normlab.util.console import counted, listed
@@ -138,13 +138,17 @@ _SENTENCES: dict[str, Callable[..., str]] = {
         + (f", after {counted(spikes, 'spike')}." if spikes else ".")
     ),
     "diverged": lambda step: f"It diverged from step {step:,} on.",
-    "large_logits": lambda logit, limit: f"Its attention logits passed {limit:,.0f}, and stayed above that.",
+    "large_logits": lambda limit: (
+        f"Its attention logits passed {limit:,.0f}, and stayed above that. A run is degraded above "
+        f"{DEGRADED.attention_logit:,.0f}, and fails above {FAILED.attention_logit:,.0f}."
+    ),
     "collapsed": lambda loss, unigram_loss: (
         f"It collapsed: its loss is {loss:.3f}, and the unigram loss {unigram_loss:.3f}."
     ),
     "far_behind": lambda loss, reference: (
         f"Its loss of {loss:.3f} is {loss / reference.loss - 1:.0%} above the {reference.loss:.3f} of the run at "
-        f"{reference.row.lr:g}, after the same steps. A run that is over {FAR_BEHIND - 1:.0%} behind fails the test."
+        f"{reference.row.lr:g}, after the same steps. A run is degraded if it is over {DEGRADED.loss_ratio - 1:.0%} "
+        f"behind, and fails if over {FAILED.loss_ratio - 1:.0%}."
     ),
     "in_a_spike": lambda step: (
         f"Its loss rose at step {step:,}, too near the test's end to tell whether it comes back."

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from normlab.analysis.rows import LR, PLACEMENT
-from normlab.analysis.stress import StressResult, StressRun, least_length
+from normlab.analysis.stress import NOT_TO_LAUNCH, StressResult, StressRun, least_length
 from normlab.config.portable import portable_yaml
 from normlab.report.answer import Answer, embedded, launch_command, render
 from normlab.report.charts import ChartLine, LineChart, baselines_of
@@ -80,7 +80,7 @@ def _answer(plan: StressPlan, result: StressResult, out: Path, is_slurm: bool, r
         evidence = "The run at the planned learning rate did not finish its steps. Its train.log says why."
         return Answer("The stress test is undecided.", "too_few_runs", evidence, subject=subject)
     own = result.runs[0]
-    verdicts = {"passed": "passed", "failed": "failed", "undecided": "is undecided"}
+    verdicts = {"passed": "passed", "degraded": "is degraded", "failed": "failed", "undecided": "is undecided"}
     headline = f"The planned run {verdicts[own.verdict]} at its learning rate of {lr:g}, after {own.row.steps:,} steps."
     details = {"Why": explanation(own)}
     commands = {}
@@ -94,7 +94,7 @@ def _answer(plan: StressPlan, result: StressResult, out: Path, is_slurm: bool, r
         commands["To go on from these steps"] = (
             f"{on_a_cluster} && sbatch run.sbatch" if is_slurm else launch_command(launch, ranks)
         )
-    elif own.verdict == "failed":
+    elif own.verdict in NOT_TO_LAUNCH:
         details["What to try"] = cures(own)
     elif own.row.steps < plan.planned.train.steps:
         steps = max(2 * (own.row.steps - plan.first_step), least_length(own.row.warmup))
@@ -140,6 +140,8 @@ def margin_text(plan: StressPlan, result: StressResult) -> str:
         if result.margin == 1
         else f"It also passed at {result.margin:g} times that learning rate"
     )
+    if degraded := next((run for run in result.runs if run.verdict == "degraded"), None):
+        passed += f", it was degraded at {degraded.row.lr / result.settings[LR]:g} times"
     if not result.first_failing_lr:
         return f"{passed}, and none failed, up to {result.runs[-1].row.lr:g}."
     return (

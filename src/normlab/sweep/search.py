@@ -60,7 +60,7 @@ def toward_first_failure(count: int, seeds: Sequence[int], done: Done) -> list[T
 
     A seed starts at the lowest learning rate, which is the planned one, and ends there unless that run passes. It then
     climbs by up to STRESS_STRIDE positions, and bisects below the first run that did not pass. If that run is only
-    undecided, it climbs on to find a failure.
+    undecided or degraded, it climbs on to find a failure.
     """
     trials = []
     for seed in seeds:
@@ -69,7 +69,7 @@ def toward_first_failure(count: int, seeds: Sequence[int], done: Done) -> list[T
             trials.append((0, seed))
             continue
         verdicts = [run.verdict for run in judge_first_steps([done[place, seed] for place in places])]
-        for goes_on in (("passed",), ("passed", "undecided")) if verdicts[0] == "passed" else ():
+        for goes_on in (("passed",), ("passed", "undecided", "degraded")) if verdicts[0] == "passed" else ():
             above = next((place for place, each in zip(places, verdicts, strict=True) if each not in goes_on), count)
             below = max(place for place in places if place < above)
             if above - below > 1:
