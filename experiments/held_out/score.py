@@ -16,13 +16,15 @@ from typing import NamedTuple
 
 from normlab.analysis.curves import LrCurve, lr_curves
 from normlab.analysis.rows import RunRow
-from normlab.analysis.stress import judge_first_steps, least_length
+from normlab.analysis.stress import NOT_TO_LAUNCH, judge_first_steps, least_length
 from normlab.analysis.table import read_run, read_runs
+from normlab.config.placements import FULL_NAMES
 from normlab.runs.folder import RunFolder
 from normlab.util.console import Table, number
 
 FOLDER = Path(__file__).parent
-MODELS = ("deep", "warm", "muon")
+MODELS = ("deep", "warm", "muon", "flat")
+PLACEMENTS = ("post", "pre", "sandwich", "peri")
 
 
 class FirstSteps(NamedTuple):
@@ -32,6 +34,7 @@ class FirstSteps(NamedTuple):
     lr: float
     verdict: str
     cause: str
+    alone: str  # the verdict on it as the planned run, which has no run at a lower learning rate beside it
     loss: float
     largest_logit: float  # of any block, at the test's last monitored step
 
@@ -41,13 +44,13 @@ class Limits(NamedTuple):
 
     model: str
     curve: LrCurve
-    forecast_usable_lr: float
-    verdicts: dict[float, str]  # of the first steps, by learning rate
+    forecast: dict[str, float]  # from the proxy. Empty for a model that has none
+    first_steps: list[FirstSteps]
 
     @property
     def stress_failing_lr(self) -> float | None:
-        failed = (lr for lr, verdict in self.verdicts.items() if verdict == "failed" and lr > self.curve.best_lr)
-        return min(failed, default=None)
+        failed = (each.lr for each in self.first_steps if each.verdict == "failed")
+        return min((lr for lr in failed if lr > self.curve.best_lr), default=None)
 
 
 def judge_sweeps(sweeps: list[str]) -> Iterator[FirstSteps]:
@@ -60,7 +63,10 @@ def judge_sweeps(sweeps: list[str]) -> Iterator[FirstSteps]:
     for placement, by_lr in sorted(starts.items()):
         for run in judge_first_steps([by_lr[lr] for lr in sorted(by_lr)]):
             logit = float(run.largest("attention_logit_max")[-1])
-            yield FirstSteps(placement, run.row.lr, run.verdict, run.reason.code, round(run.loss, 4), round(logit, 1))
+            (alone,) = judge_first_steps([run.row])
+            yield FirstSteps(
+                placement, run.row.lr, run.verdict, run.reason.code, alone.verdict, round(run.loss, 4), round(logit, 1)
+            )
 
 
 def write_first_steps(model: str, judged: list[FirstSteps]) -> None:
@@ -71,8 +77,8 @@ def write_first_steps(model: str, judged: list[FirstSteps]) -> None:
 def read_first_steps(model: str) -> list[FirstSteps]:
     lines = list(csv.reader((FOLDER / f"{model}_first_steps.csv").read_text().splitlines()))[1:]
     return [
-        FirstSteps(placement, float(lr), verdict, cause, float(loss), float(logit))
-        for placement, lr, verdict, cause, loss, logit in lines
+        FirstSteps(placement, float(lr), verdict, cause, alone, float(loss), float(logit))
+        for placement, lr, verdict, cause, alone, loss, logit in lines
     ]
 
 
@@ -80,12 +86,14 @@ def limits_of(model: str) -> Iterator[Limits]:
     table = FOLDER / f"{model}_real.csv"
     if not table.is_file():
         return
-    forecasts = json.loads((FOLDER / f"{model}_forecast.json").read_text())["placements"]
+    forecast_file = FOLDER / f"{model}_forecast.json"
+    forecasts = json.loads(forecast_file.read_text())["placements"] if forecast_file.is_file() else {}
     first_steps = read_first_steps(model)
-    for curve in lr_curves(read_runs([table]).rows)[0]:
+    curves = lr_curves(read_runs([table]).rows)[0]
+    for curve in sorted(curves, key=lambda curve: PLACEMENTS.index(curve.example.placement)):
         placement = curve.example.placement
-        verdicts = {each.lr: each.verdict for each in first_steps if each.placement == placement}
-        yield Limits(model, curve, forecasts[placement]["max_usable_lr"], verdicts)
+        own = [each for each in first_steps if each.placement == placement]
+        yield Limits(model, curve, forecasts.get(placement, {}), own)
 
 
 def times_off(first: float, second: float) -> float:
@@ -93,21 +101,34 @@ def times_off(first: float, second: float) -> float:
 
 
 def limits_table(limits: list[Limits]) -> Table:
-    header = ["model", "placement", "usable up to", "from the proxy", "fails from", "by the stress test"]
+    header = [
+        "model",
+        "placement",
+        "best loss",
+        "usable up to",
+        "by the proxy",
+        "fails from",
+        "by the proxy",
+        "by stress",
+    ]
     rows = []
     for each in limits:
         lrs = (
             each.curve.interpolated_max_usable_lr,
-            each.forecast_usable_lr,
+            each.forecast.get("max_usable_lr"),
             each.curve.first_failing_lr,
+            each.forecast.get("first_failing_lr"),
             each.stress_failing_lr,
         )
-        rows.append([each.model, each.curve.example.placement, *(number(lr, ".2g") for lr in lrs)])
+        name = FULL_NAMES[each.curve.example.placement]
+        rows.append([each.model, name, f"{each.curve.best_loss:.2f}", *(number(lr, ".2g") for lr in lrs)])
     return Table(header, rows)
 
 
 def scores(limits: list[Limits]) -> Iterator[str]:
-    usable = [(lr, each.forecast_usable_lr) for each in limits if (lr := each.curve.interpolated_max_usable_lr)]
+    usable = [
+        (each.curve.interpolated_max_usable_lr, each.forecast["max_usable_lr"]) for each in limits if each.forecast
+    ]
     error = geometric_mean(times_off(*pair) for pair in usable)
     of_constant = min(geometric_mean(times_off(lr, constant) for lr, _ in usable) for constant, _ in usable)
     yield f"max_usable_lr is off by {error:.2f} times on average, and the best constant by {of_constant:.2f}."
@@ -116,14 +137,13 @@ def scores(limits: list[Limits]) -> Iterator[str]:
     near = sum(real == tested or 0.5 <= tested / real <= 2 for real, tested in failing)
     yield f"first_failing_lr is within 2 times in {near} of {len(failing)}."
 
-    tried = [
-        (each.curve, lr, verdict) for each in limits for lr, verdict in each.verdicts.items() if lr in each.curve.runs
-    ]
-    failures = [verdict for curve, lr, verdict in tried if lr > curve.best_lr and curve.fails_at(lr)]
-    good = [verdict for curve, lr, verdict in tried if all(map(curve.is_usable, curve.runs[lr].values()))]
+    tried = [(each.curve, start) for each in limits for start in each.first_steps if start.lr in each.curve.runs]
+    failures = [start.alone for curve, start in tried if start.lr > curve.best_lr and curve.fails_at(start.lr)]
+    good = [start.verdict for curve, start in tried if all(map(curve.is_usable, curve.runs[start.lr].values()))]
+    rejected = sum(verdict in NOT_TO_LAUNCH for verdict in good)
     yield f"The stress test passed {failures.count('passed')} of {len(failures)} learning rates at which a run failed."
-    yield f"It failed {good.count('failed')} of {len(good)} at which the runs were within 2% of the best."
-    yield f"It was undecided in {sum(verdict == 'undecided' for *_, verdict in tried)} of {len(tried)}."
+    yield f"It failed or called degraded {rejected} of {len(good)} at which the runs were within 2% of the best."
+    yield f"It was undecided in {sum(start.verdict == 'undecided' for _, start in tried)} of {len(tried)}."
 
 
 def main() -> None:

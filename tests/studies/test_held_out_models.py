@@ -1,0 +1,39 @@
+"""The findings on the held-out models say what that study's tables say."""
+
+from collections import Counter
+
+import pytest
+
+from experiments.held_out.score import MODELS, limits_of, limits_table, scores
+from tests.support import ROOT
+
+FINDINGS = (ROOT / "docs/results/findings.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def limits():
+    return [each for model in MODELS for each in limits_of(model)]
+
+
+def test_the_table_of_limits(limits):
+    assert all(each.curve.beats_bigram and len(each.curve.best_runs) == 2 for each in limits)
+    lines = [f"| `{model}` | {' | '.join(cells)} |" for model, *cells in limits_table(limits).rows]
+    assert lines and "\n".join(lines) in FINDINGS
+    assert next(scores(limits)).removeprefix("max_usable_lr") in FINDINGS
+
+
+def outcome_at(curve, lr):
+    if curve.fails_at(lr):
+        return "Failed"
+    is_usable = all(map(curve.is_usable, curve.runs[lr].values()))
+    return "Ended within 2% of their placement's best loss" if is_usable else "Ended 2% to 25% above it"
+
+
+def test_the_table_of_stress_verdicts(limits):
+    tried = [(each.curve, start) for each in limits for start in each.first_steps if start.lr in each.curve.runs]
+    counts = Counter((outcome_at(curve, start.lr), start.verdict) for curve, start in tried)
+    assert len({outcome for outcome, _ in counts}) == 3
+    for outcome, _ in counts:
+        cells = [str(counts[outcome, verdict]) for verdict in ("passed", "degraded", "failed", "undecided")]
+        assert f"| {outcome} | {' | '.join(cells)} |" in FINDINGS
+    assert not any(start.alone == "passed" and curve.fails_at(start.lr) for curve, start in tried)
