@@ -52,6 +52,11 @@ class Limits(NamedTuple):
         failed = (each.lr for each in self.first_steps if each.verdict == "failed")
         return min((lr for lr in failed if lr > self.curve.best_lr), default=None)
 
+    @property
+    def tried(self) -> list[FirstSteps]:
+        """The first steps at those learning rates that also have a whole run."""
+        return [each for each in self.first_steps if each.lr in self.curve.runs]
+
 
 def judge_sweeps(sweeps: list[str]) -> Iterator[FirstSteps]:
     """A stored run begins as its stress test would, so each run of seed 0 is read as if it had stopped there."""
@@ -126,9 +131,8 @@ def limits_table(limits: list[Limits]) -> Table:
 
 
 def scores(limits: list[Limits]) -> Iterator[str]:
-    usable = [
-        (each.curve.interpolated_max_usable_lr, each.forecast["max_usable_lr"]) for each in limits if each.forecast
-    ]
+    foretold = [each for each in limits if each.forecast and each.curve.has_learned]
+    usable = [(each.curve.interpolated_max_usable_lr, each.forecast["max_usable_lr"]) for each in foretold]
     error = geometric_mean(times_off(*pair) for pair in usable)
     of_constant = min(geometric_mean(times_off(lr, constant) for lr, _ in usable) for constant, _ in usable)
     yield f"max_usable_lr is off by {error:.2f} times on average, and the best constant by {of_constant:.2f}."
@@ -137,7 +141,7 @@ def scores(limits: list[Limits]) -> Iterator[str]:
     near = sum(real == tested or 0.5 <= tested / real <= 2 for real, tested in failing)
     yield f"first_failing_lr is within 2 times in {near} of {len(failing)}."
 
-    tried = [(each.curve, start) for each in limits for start in each.first_steps if start.lr in each.curve.runs]
+    tried = [(each.curve, start) for each in limits for start in each.tried]
     failures = [start.alone for curve, start in tried if start.lr > curve.best_lr and curve.fails_at(start.lr)]
     good = [start.verdict for curve, start in tried if all(map(curve.is_usable, curve.runs[start.lr].values()))]
     rejected = sum(verdict in NOT_TO_LAUNCH for verdict in good)

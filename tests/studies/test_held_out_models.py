@@ -30,7 +30,7 @@ def outcome_at(curve, lr):
 
 
 def test_the_table_of_stress_verdicts(limits):
-    tried = [(each.curve, start) for each in limits for start in each.first_steps if start.lr in each.curve.runs]
+    tried = [(each.curve, start) for each in limits for start in each.tried]
     counts = Counter((outcome_at(curve, start.lr), start.verdict) for curve, start in tried)
     assert len({outcome for outcome, _ in counts}) == 3
     for outcome, _ in counts:
