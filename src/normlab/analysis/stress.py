@@ -39,7 +39,7 @@ class Limit(NamedTuple):
     loss_ratio: float  # its loss over the lowest of the runs that passed at lower learning rates
 
 
-FAILED = Limit("failed", LARGEST_LOGIT, 1.2)  # a whole run fails at 1.25, but the gap widens after the first steps
+FAILED = Limit("failed", LARGEST_LOGIT, 1.2)  # the ratio is fitted to the whole runs of experiments/held_out
 DEGRADED = Limit("degraded", 1000.0, 1.15)
 
 
