@@ -4,11 +4,14 @@ import json
 import math
 import re
 import shlex
+import shutil
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
+from normlab.analysis import stress
 from normlab.analysis.recommend import recommend
 from normlab.analysis.table import row_of
 from normlab.cli import main
@@ -24,7 +27,7 @@ from normlab.sweep.study import written_study
 from normlab.training.costs import block_params
 from tests.studies import planted
 from tests.studies.browser import assert_leads_with_the_loss_by_lr
-from tests.support import start_ranks, wait_for
+from tests.support import ROOT, start_ranks, wait_for
 
 CLUSTER = Hardware("", CPU_CORE, vocab_size=512, ranks=1, lanes=1, charge=1, is_cluster=True)
 HOUR = 3600
@@ -218,6 +221,19 @@ def test_a_larger_budget_goes_on_from_the_runs_that_are_there(tmp_path):
     for record in ("forecast/forecast.json", "report/report.json"):
         recommended = json.loads((tmp_path / record).read_text())["recommendation"]
         assert all(recommended[key] == second[key] for key in ("placement", "lr", "warmup_steps", "is_guess"))
+
+
+def test_a_choice_that_its_stress_test_calls_degraded_is_not_to_be_launched(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/63e022d", tmp_path / "stored"))
+    monkeypatch.setattr(stress, "DEGRADED", stress.DEGRADED._replace(attention_logit=0))
+    Path("advice/progress.json").unlink()
+    command = ["advise", "--config=planned.yaml", "--out=advice", "--placements=pre,peri", "--budget=1s"]
+    assert main(command) == 0
+    assert main(["stress", "--config=advice/launch.yaml", "--out=advice/stress", "--budget=0%"]) == 3
+    capsys.readouterr()
+    assert main(command) == 3
+    text = " ".join(capsys.readouterr().out.split())
+    assert "Do not launch yet" in text and "was degraded on the real model" in text and "To launch it" not in text
 
 
 @pytest.mark.slow

@@ -71,9 +71,13 @@ def test_the_verdict_on_a_runs_first_steps(row, verdict, cause):
     assert (run.verdict, run.reason.code, run.clipped_steps) == (verdict, cause, 1)
 
 
-@pytest.mark.parametrize(("qk_norm", "is_suggested"), [("none", True), ("head", False)])
-def test_qk_norm_is_suggested_for_large_logits_unless_the_model_has_it(qk_norm, is_suggested):
-    (run,) = judge_first_steps([first_steps(falling_to(3.5), f"model.qk_norm={qk_norm}", logit=3000)])
+@pytest.mark.parametrize("has_collapsed", [False, True])
+@pytest.mark.parametrize(
+    ("qk_norm", "logit", "is_suggested"), [("none", 3000, True), ("head", 3000, False), ("none", 20, False)]
+)
+def test_qk_norm_is_suggested_for_large_logits_unless_the_model_has_it(qk_norm, logit, is_suggested, has_collapsed):
+    losses = falling_to(UNIGRAM if has_collapsed else 3.5)
+    (run,) = judge_first_steps([first_steps(losses, f"model.qk_norm={qk_norm}", logit=logit, is_cut_off=has_collapsed)])
     assert ("model.qk_norm=head" in cures(run)) == is_suggested
 
 

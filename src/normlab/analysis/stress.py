@@ -55,6 +55,10 @@ class StressRun:
     def clipped_steps(self) -> int:
         return int(np.sum(self.row.history.grad_norms > (self.row.settings["optim.clip"] or math.inf)))
 
+    @property
+    def has_large_logits(self) -> bool:
+        return _large_logit(self.row, DEGRADED.attention_logit) is not None
+
     def largest(self, measure: str) -> np.ndarray:
         """The maximum over the blocks of a per-layer metric, as an array of shape (monitored steps,)."""
         values = self.row.history.layers(measure)

@@ -118,7 +118,7 @@ def _answer(plan: StressPlan, result: StressResult, out: Path, is_slurm: bool, r
 
 def cures(run: StressRun) -> str:
     usual = "a third of the learning rate, a longer warmup, or another placement. --compare tests several at once."
-    if run.reason.code == "large_logits" and run.row.settings["model.qk_norm"] == "none":
+    if run.has_large_logits and run.row.settings["model.qk_norm"] == "none":
         return f"QK-norm (model.qk_norm=head), which holds the attention logits down, or else {usual}"
     return usual.capitalize()
 
