@@ -11,6 +11,7 @@ from normlab.analysis.rows import grouped
 from normlab.analysis.table import read_runs
 from normlab.cli import main
 from normlab.config.loading import load_config
+from normlab.report.sentences import sentences
 from tests.studies.planted import (
     BIGRAM,
     TARGET,
@@ -118,6 +119,18 @@ def test_a_placement_that_never_fails_is_not_passed_over(table):
         True,
         None,
     )
+
+
+@pytest.mark.parametrize(("slower", "advised"), [(1.002, "peri"), (1.02, "post")])
+def test_of_two_that_tie_the_one_at_a_cliff_is_not_advised(table, slower, advised):
+    post = [row | {"loss": UNIGRAM} if row["lr"] > 0.4 * edge(**row) else row for row in rows(placement="post")]
+    peri = [
+        *rows(placement="peri", seeds=[0], slower=slower),
+        *rows(placement="peri", seeds=[1], slower=slower - 0.003),
+    ]
+    result = advice(write_table(table, [*post, *peri]))
+    assert result.config.model.placement == advised
+    assert (result.is_chosen_for_safety, result.has_winner) == (advised == "peri", advised == "post")
 
 
 def test_a_table_that_varies_one_setting_at_a_time_gets_an_answer(table):
@@ -315,8 +328,17 @@ def test_two_proxies_forecast_the_model_that_they_stand_for(table):
         2,
         None,
     )
+    assert own.low < edge(**TARGET) < own.high
     assert own.rests_on == "smaller_models" and len(result.evidence.left_out["other_ground"]) == len(plain)
     assert codes(pre(write_table(table, proxies()), d_model=448)) == ["other_question"]
+
+
+@pytest.mark.parametrize(("times_longer", "is_doubted"), [(1, False), (4, True)])
+def test_proxies_that_are_shorter_than_the_planned_run_are_a_doubt(table, times_longer, is_doubted):
+    result = advice(write_table(table, proxies()), tokens=times_longer * TARGET["tokens"])
+    own, planned = result.chosen.forecast, result.evidence.planned
+    assert ("shorter_proxies" in codes(own)) == is_doubted
+    assert any(f"{planned.tokens:,}" in text for text in sentences(own.caveats)) == is_doubted
 
 
 @pytest.mark.parametrize(
