@@ -1,0 +1,11 @@
+# Why is the proxy of muon.yaml twice too high? If its shape is the cause, the proxy errs under AdamW too.
+# If Muon's factor of √m is, then a proxy with AdamW's factor of m comes nearer.
+base: muon.yaml
+ladder:
+  adamw-proxy: {model: {d_model: 32, n_head: 2, proxy_width: 192}, optim: {name: adamw}}
+  faster-proxy: {model: {d_model: 32, n_head: 2, proxy_width: 192}, optim: {muon_lr_scale: 2.45}}
+  adamw-real: {optim: {name: adamw}}
+grid:
+  model.placement: [pre]
+  optim.lr: [1.0e-3, 2.0e-3, 4.0e-3, 8.0e-3, 1.6e-2]
+seeds: [0]
