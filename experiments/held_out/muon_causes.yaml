@@ -7,5 +7,8 @@ ladder:
   adamw-real: {optim: {name: adamw}}
 grid:
   model.placement: [pre]
-  optim.lr: [1.0e-3, 2.0e-3, 4.0e-3, 8.0e-3, 1.6e-2]
+  optim.lr: [2.5e-4, 5.0e-4, 1.0e-3, 2.0e-3, 4.0e-3, 8.0e-3, 1.6e-2]
+exclude:  # AdamW needs lower learning rates than Muon
+  - {rung: [adamw-proxy, adamw-real], optim.lr: [8.0e-3, 1.6e-2]}
+  - {rung: faster-proxy, optim.lr: [2.5e-4, 5.0e-4, 1.0e-3]}
 seeds: [0]

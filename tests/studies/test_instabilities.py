@@ -3,6 +3,7 @@
 import csv
 from statistics import fmean
 
+from experiments.held_out.score import read_first_steps
 from normlab.analysis.curves import lr_curves
 from normlab.analysis.table import read_runs
 from normlab.config.identity import result_settings
@@ -78,6 +79,23 @@ def test_the_table_of_the_real_model():
         for name in ("attention_logit_max", "residual_max"):
             cells.append("-" if cells[1] == "yes" else rounded(measures[run.placement][name]))
         assert f"| {' | '.join(cells)} |" in findings
+
+
+def first_to_last_block(name, line):
+    first, *_, last = (row["mean"] for row in rows_in(f"{name}.csv") if row["line"] == line)
+    return f"{rounded(first)} → {rounded(last)}"
+
+
+def test_the_table_of_the_real_models_blocks():
+    findings = (ROOT / "docs/results/findings.md").read_text()
+    plain = {curve.example.placement: curve for curve in curves_in("on_gpus.csv") if names(curve)[1] == "no"}
+    starts = read_first_steps("102m")
+    assert len(starts) == 4
+    for start in starts:
+        name = FULL_NAMES[start.placement]
+        measures = [first_to_last_block(each, name) for each in ("real_grad_norm", "real_residual_rms")]
+        assert f"| {' | '.join([name, *measures])} | `{start.verdict}` |" in findings
+        assert (start.verdict == "failed") == plain[start.placement].fails_at(start.lr)
 
 
 def control_lines():
