@@ -1,6 +1,6 @@
 # Why is the proxy of muon.yaml twice too high? If its shape is the cause, the proxy errs under AdamW too.
 # If Muon's factor of √m is, then a proxy with AdamW's factor of m comes nearer.
-# The wider proxies show whether the error follows m, or belongs to a very narrow proxy.
+# The wider proxies show how the error follows m.
 base: muon.yaml
 ladder:
   adamw-proxy: {model: {d_model: 32, n_head: 2, proxy_width: 192}, optim: {name: adamw}}
@@ -12,7 +12,8 @@ grid:
   model.placement: [pre]
   optim.lr: [2.5e-4, 5.0e-4, 1.0e-3, 2.0e-3, 4.0e-3, 8.0e-3, 1.6e-2]
 exclude:  # AdamW needs lower learning rates than Muon
-  - {rung: [adamw-proxy, adamw-real], optim.lr: [8.0e-3, 1.6e-2]}
-  - {rung: faster-proxy, optim.lr: [2.5e-4, 5.0e-4, 1.0e-3]}
-  - {rung: [proxy-64, proxy-96], optim.lr: [2.5e-4, 5.0e-4, 1.0e-3, 2.0e-3]}
+  - {rung: adamw-proxy, optim.lr: 1.6e-2}
+  - {rung: adamw-real, optim.lr: [8.0e-3, 1.6e-2]}
+  - {rung: faster-proxy, optim.lr: [2.5e-4, 5.0e-4]}
+  - {rung: [proxy-64, proxy-96], optim.lr: [2.5e-4, 5.0e-4, 1.0e-3]}
 seeds: [0]

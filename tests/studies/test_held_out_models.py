@@ -4,7 +4,9 @@ from collections import Counter
 
 import pytest
 
-from experiments.held_out.score import MODELS, limits_of, limits_table, scores
+from experiments.held_out.score import FOLDER, MODELS, limits_of, limits_table, scores
+from normlab.analysis.curves import lr_curves
+from normlab.analysis.table import read_runs
 from tests.support import ROOT
 
 FINDINGS = (ROOT / "docs/results/findings.md").read_text()
@@ -20,6 +22,22 @@ def test_the_table_of_limits(limits):
     lines = [f"| `{model}` | {' | '.join(cells)} |" for model, *cells in limits_table(limits).rows]
     assert lines and "\n".join(lines) in FINDINGS
     assert next(scores(limits)).removeprefix("max_usable_lr") in FINDINGS
+
+
+def test_the_table_of_the_error_under_muon():
+    tables = [FOLDER / f"muon_{name}.csv" for name in ("real", "proxy", "causes")]
+    curves = [curve for table in tables for curve in lr_curves(read_runs([table]).rows)[0]]
+    limits = {}
+    for curve in curves:
+        settings = curve.example.settings
+        if curve.example.placement == "pre":
+            is_root = settings["optim.name"] == "muon" and settings.get("optim.muon_lr_scale", 1) == 1
+            limits[settings["optim.name"], settings["model.d_model"], is_root] = curve.interpolated_max_usable_lr
+    real = {"muon": limits.pop(("muon", 192, True)), "adamw": limits.pop(("adamw", 192, False))}
+    assert len(limits) == 5
+    for (optimizer, width, is_root), limit in limits.items():
+        cells = [width, 192 // width, "√m" if is_root else "m", f"{limit:.2g}", f"{limit / real[optimizer]:.2g}"]
+        assert f"| {' | '.join(map(str, cells))} |" in FINDINGS
 
 
 def outcome_at(curve, lr):
