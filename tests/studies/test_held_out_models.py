@@ -1,5 +1,6 @@
 """The findings on the held-out models say what that study's tables say."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from experiments.held_out.score import FOLDER, MODELS, limits_of, limits_table, scores
 from normlab.analysis.curves import lr_curves
 from normlab.analysis.table import read_runs
+from normlab.cli import main
 from tests.support import ROOT
 
 FINDINGS = (ROOT / "docs/results/findings.md").read_text()
@@ -38,6 +40,17 @@ def test_the_table_of_the_error_under_muon():
     for (optimizer, width, is_root), limit in limits.items():
         cells = [width, 192 // width, "√m" if is_root else "m", f"{limit:.2g}", f"{limit / real[optimizer]:.2g}"]
         assert f"| {' | '.join(map(str, cells))} |" in FINDINGS
+
+
+@pytest.mark.parametrize(("model", "excess"), [("warm", 1), ("muon", 6**0.5)])
+def test_the_interval_from_a_proxy_holds_the_real_limit(limits, tmp_path, model, excess):
+    table, config = FOLDER / f"{model}_proxy.csv", FOLDER / f"{model}.yaml"
+    main(["forecast", str(table), "--config", str(config), "--out", str(tmp_path)])
+    forecasts = json.loads((tmp_path / "forecast.json").read_text())["placements"]
+    for curve in (each.curve for each in limits if each.model == model):
+        own = forecasts[curve.example.placement]
+        assert own["low"] < curve.interpolated_max_usable_lr < own["high"]
+        assert own["max_usable_lr"] / own["low"] == pytest.approx(2.2 * excess, rel=0.01)
 
 
 def outcome_at(curve, lr):

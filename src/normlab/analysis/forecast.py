@@ -115,10 +115,18 @@ def forecast(candidate: Candidate, planned: Planned, warmup: int) -> Forecast:
         best_lr=best_lr,
         best_loss=_best_loss(curves, planned),
         max_usable_lr=max_usable_lr,
-        low=max_usable_lr / error,
+        low=max_usable_lr / error / _muon_excess(largest, planned),
         high=max_usable_lr * error if largest.first_unusable_lr else None,
         first_failing_lr=first_failing_lr if first_failing_lr < math.inf else None,
     )
+
+
+def _muon_excess(curve: LrCurve, planned: Planned) -> float:
+    """How many times too high a proxy's limit may be under Muon: the root of the ratio of the widths, as measured."""
+    settings = curve.example.settings
+    if planned.is_proxy(curve) and settings["optim.name"] == "muon":
+        return math.sqrt(curve.size.proxy_width / settings["model.d_model"])
+    return 1.0
 
 
 def lr_scale(curve: LrCurve, planned: Planned) -> float:
